@@ -1,0 +1,1 @@
+"""The training script behind `potluck demo`."""

@@ -1,0 +1,57 @@
+"""How Potluck speaks to its user: errors that name the fix, and one-line notes."""
+
+import os
+import sys
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = (
+    _PACKAGE,
+    os.path.dirname(os.__file__) + os.sep,
+    "<frozen ",
+)
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+class PotluckError(RuntimeError):
+    """A request that cannot be honoured. The message names the cause and the fix."""
+
+
+class SettingError(PotluckError, ValueError):
+    """A setting or an argument with a value that is not allowed."""
+
+
+class PeerLostError(PotluckError):
+    """Another rank went away. Its own failure is the cause, so this is shown only as a last resort."""
+
+
+def say(message: str) -> None:
+    """Print one note. Standard output is left to the user's script."""
+    sys.stderr.write(f"potluck: {message}\n")
+    sys.stderr.flush()
+
+
+class Notes:
+    """Says each distinct note once, and only in the process that speaks for its machine."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._said: set[str] = set()
+
+    def once(self, message: str) -> None:
+        if self._speaks and message not in self._said:
+            self._said.add(message)
+            say(message)
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_LIBRARIES) and not any(part in path for part in _INSTALLED)
+
+
+def users_line(frame: FrameType | None) -> str:
+    """`file:line` of the innermost frame, from `frame` outwards, that is the user's own code."""
+    while frame is not None:
+        if is_users_file(frame.f_code.co_filename):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""

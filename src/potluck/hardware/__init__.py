@@ -1,0 +1,1 @@
+"""Devices, and the precision that each can run."""

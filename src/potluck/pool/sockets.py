@@ -1,0 +1,62 @@
+"""WebSocket clients and servers, set up for bulk ciphertext."""
+
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.exceptions import WebSocketException
+
+from potluck.errors import PotluckError
+from potluck.pool.packets import MAX_BODY
+
+HANDSHAKE_SECONDS = 10
+DIAL_ERRORS = (OSError, EOFError, WebSocketException)
+
+# A stranger's failed handshake is not the user's problem.
+_SILENT = logging.Logger("potluck.websockets", level=logging.CRITICAL + 1)
+_OPTIONS: dict[str, Any] = {
+    "compression": None,
+    "max_size": 2 * MAX_BODY,
+    "open_timeout": HANDSHAKE_SECONDS,
+    "close_timeout": 2,
+    "logger": _SILENT,
+    # A ping tests one hop and queues behind data. Links have an end-to-end heartbeat instead.
+    "ping_interval": None,
+}
+
+
+async def dial(url: str, *, ping: bool = False) -> ClientConnection:
+    options = {**_OPTIONS, "ping_interval": 10 if ping else None}
+    return await connect(url, **options)
+
+
+async def listen(handler: Callable[[ServerConnection], Awaitable[None]], host: str, port: int) -> Server:
+    try:
+        return await serve(handler, host, port, **_OPTIONS)
+    except OSError as error:
+        raise PotluckError(
+            f"cannot listen on {host}:{port}: {describe_failure(error)}. "
+            "Choose a free port, and an address of this machine (0.0.0.0 means all of them)."
+        ) from None
+
+
+def bound_port(server: Server) -> int:
+    return int(next(iter(server.sockets)).getsockname()[1])
+
+
+def route_of(connection: ServerConnection) -> tuple[str, str]:
+    """The last two parts of the path, a verb and a name. A reverse proxy may put more before them."""
+    assert connection.request is not None
+    verb, name = ["", "", *connection.request.path.split("/")][-2:]
+    return verb, name
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error) or type(error).__name__

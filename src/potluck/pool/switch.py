@@ -1,0 +1,70 @@
+"""Routes packets between a machine's workers and its links. The pool is a star, with the host in the middle."""
+
+import asyncio
+import contextlib
+import hmac
+import secrets
+
+from potluck.pool.link import Link, LinkLostError
+from potluck.pool.packets import EVERYONE, Packet, read_packet
+
+
+class Switch:
+    def __init__(self, local_ranks: range, links: dict[Link, range | None]) -> None:
+        """`links` gives the ranks behind each link. None stands for every rank that is not local."""
+        self.token = secrets.token_hex(16)
+        self._links = links
+        self._workers: dict[int, asyncio.StreamWriter] = {}
+        # Packets for a worker that is still starting. Its peers soon wait for its answer, so they stay few.
+        self._early: dict[int, list[bytes]] = {rank: [] for rank in local_ranks}
+        self._local_ranks = local_ranks
+        self._serving: set[asyncio.Task[object]] = set()
+        self._server: asyncio.Server | None = None
+
+    async def open(self) -> int:
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        return int(self._server.sockets[0].getsockname()[1])
+
+    async def drain(self) -> None:
+        """Wait until all that the finished workers sent has been passed on."""
+        if self._serving:
+            await asyncio.wait(self._serving)
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for writer in self._workers.values():
+            writer.close()
+
+    async def route(self, packet: Packet, origin: Link | None = None) -> None:
+        for rank in self._local_ranks:
+            if packet.target in (rank, EVERYONE) and packet.source != rank:
+                await self._deliver(rank, packet.encode())
+        if packet.target in self._local_ranks:
+            return
+        for link, ranks in self._links.items():
+            if link is not origin and (ranks is None or packet.target == EVERYONE or packet.target in ranks):
+                # The link's reader reports a loss.
+                with contextlib.suppress(LinkLostError):
+                    await link.send(packet)
+
+    async def _deliver(self, rank: int, raw: bytes) -> None:
+        if rank in self._early:
+            self._early[rank].append(raw)
+        elif not (writer := self._workers[rank]).is_closing():
+            writer.write(raw)
+            with contextlib.suppress(ConnectionError):
+                await writer.drain()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError, ValueError, asyncio.CancelledError):
+            hello = await asyncio.wait_for(read_packet(reader.readexactly), 10)
+            if not hmac.compare_digest(hello.body, self.token.encode()) or hello.source not in self._early:
+                return
+            task = asyncio.current_task()
+            assert task is not None
+            self._serving.add(task)
+            self._workers[hello.source] = writer
+            writer.write(b"".join(self._early.pop(hello.source)))
+            while (packet := await read_packet(reader.readexactly)).body:
+                await self.route(packet)

@@ -1,0 +1,102 @@
+"""A run's settings. The command line beats code, which beats potluck.toml."""
+
+import difflib
+import math
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from potluck.errors import SettingError
+
+FILE_NAME = "potluck.toml"
+PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
+STRATEGIES = ("replicate", "auto")
+SYNCS = ("exact", "compressed", "auto")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `Run` was asked for. None means that nobody asked."""
+
+    precision: str | None = None
+    strategy: str | None = None
+    sync: str | None = None
+    accumulate: int | None = None
+
+
+def _nearest(word: object, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _one_of(choices: tuple[str, ...]) -> Callable[[str, Any], str]:
+    def check(name: str, value: Any) -> str:
+        if value not in choices:
+            raise SettingError(f"{name} is {value!r}; use one of {', '.join(choices)}.{_nearest(value, choices)}")
+        return str(value)
+
+    return check
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise SettingError(f"{name} is {value!r}; use a whole number, 1 or more.")
+    return int(value)
+
+
+def positive_numbers(name: str, value: Any) -> list[float]:
+    try:
+        numbers = [float(part) for part in (value.split(",") if isinstance(value, str) else value)]
+    except (TypeError, ValueError):
+        numbers = []
+    if not numbers or not all(math.isfinite(number) and number > 0 for number in numbers):
+        raise SettingError(f"{name} is {value!r}; use numbers above zero with commas between them, such as 3,1.")
+    return numbers
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "precision": _one_of(PRECISIONS),
+    "strategy": _one_of(STRATEGIES),
+    "sync": _one_of(SYNCS),
+    "accumulate": whole_number,
+    "devices": whole_number,
+    "virtual": whole_number,
+    "shares": positive_numbers,
+}
+
+
+def checked(values: Mapping[str, Any], naming: Callable[[str], str] = str) -> dict[str, Any]:
+    """The settings that are set, validated. `naming` gives a key as the user wrote it."""
+    for key in values.keys() - _CHECKS.keys():
+        raise SettingError(f"{naming(key)} is not a setting.{_nearest(key, _CHECKS)} Settings: {', '.join(_CHECKS)}.")
+    return {key: _CHECKS[key](naming(key), value) for key, value in values.items() if value is not None}
+
+
+def as_flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def read_file() -> dict[str, Any]:
+    """The settings in the working folder's potluck.toml, if it has one."""
+    try:
+        raw = Path(FILE_NAME).read_bytes()
+        values = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise SettingError(f"cannot read {FILE_NAME}: {error}. Correct the file or remove it.") from None
+    return checked(values, lambda key: f"{key} in {FILE_NAME}")
+
+
+def resolve(command_line: Mapping[str, Any], code: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """The settings in force, and a note for each one in code that the command line overrules."""
+    code = checked(code)
+    notes = [
+        f"{as_flag(key)} {command_line[key]} overrules {key}={value!r} in the script."
+        for key, value in code.items()
+        if command_line.get(key, value) != value
+    ]
+    merged = {**read_file(), **code, **command_line}
+    return Settings(**{key: merged.get(key) for key in Settings.__dataclass_fields__}), notes

@@ -1,0 +1,1 @@
+"""Ways to spread one model over the ranks."""
