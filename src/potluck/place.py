@@ -20,15 +20,13 @@ class Place:
     cpu: bool = False
     #: All of this machine's ranks share its first device.
     virtual: bool = False
-    threads: int | None = None
     shares: list[float] | None = None
     command_line: dict[str, Any] = field(default_factory=dict)
     #: The file through which one machine's ranks find each other.
     store_file: str | None = None
-    #: The launcher's loopback ports, and the token that opens them.
-    supervisor_port: int | None = None
+    #: The loopback port at which the launcher takes a pool's traffic, and the token that opens it.
     pool_port: int | None = None
-    token: str = ""
+    pool_token: str = ""
 
     @property
     def spans_machines(self) -> bool:

@@ -11,8 +11,6 @@ from potluck.place import Place
 
 def claim_device(place: Place, notes: Notes) -> torch.device:
     """This rank's device, made the current one."""
-    if place.threads:
-        torch.set_num_threads(place.threads)
     accelerator = None if place.cpu else torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         if not place.cpu and _has_idle_gpu():

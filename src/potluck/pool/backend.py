@@ -39,7 +39,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def join_process_group(place: Place) -> None:
     assert place.pool_port is not None
-    mailbox = Mailbox(place.pool_port, place.token, place.rank)
+    mailbox = Mailbox(place.pool_port, place.pool_token, place.rank)
     atexit.register(mailbox.close)
 
     def create(options: Any, _: Any) -> "PoolGroup":

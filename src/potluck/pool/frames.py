@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from potluck.pool.packets import ProtocolError
 
 # Positions in these two tables are the wire format: only append.
-OPERATIONS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "barrier", "send", "gather", "scatter", "reduce")
+OPERATIONS = (
+    "all_reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "barrier",
+    "send",
+    "gather",
+    "scatter",
+    "reduce",
+)
 DTYPE_SIZES = {
     "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1,
     "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16,

@@ -1,0 +1,50 @@
+"""The `potluck` command. One file a command: parse, call, print. Nothing here imports torch."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import potluck
+from potluck.cli import demo, host, join, launch, relay
+from potluck.errors import PotluckError, say
+
+# Whatever follows the script belongs to the script.
+_RUNS_A_SCRIPT = {"allow_interspersed_args": False}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings=_RUNS_A_SCRIPT)(launch.launch)
+app.command(context_settings=_RUNS_A_SCRIPT)(host.host)
+app.command(context_settings=_RUNS_A_SCRIPT)(join.join)
+app.command()(relay.relay)
+app.command()(demo.demo)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"potluck {potluck.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Train one ordinary PyTorch loop on whatever hardware you have."""
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    if words[:1] == ["join"]:
+        words[1:] = join.options_first(words[1:])
+    try:
+        app(words, prog_name="potluck")
+    except PotluckError as error:
+        say(f"error: {error}")
+        sys.exit(getattr(error, "status", 1))

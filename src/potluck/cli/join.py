@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from potluck.cli import common
+from potluck.errors import PotluckError
+from potluck.launch.job import plan_job
+from potluck.pool.invite import Invite
+
+_FLAGS_WITHOUT_VALUE = ("--cpu", "--help", "-h")
+
+
+def join(
+    invite: Annotated[str, typer.Argument(metavar="INVITE", help="What the host printed, or a file that holds it.")],
+    script: Annotated[str | None, typer.Argument(metavar="SCRIPT", help="Your copy of the host's script.")] = None,
+    arguments: common.Arguments = None,
+    wait: common.Wait = 60,
+    devices: common.Devices = None,
+    virtual: common.Virtual = None,
+    cpu: common.Cpu = False,
+    precision: Annotated[str | None, typer.Option(metavar="P", help="For this machine. Default: the host's.")] = None,
+) -> None:
+    """Add this machine to a pool. It only dials out."""
+    from potluck.launch.join import join_pool
+
+    decoded = Invite.decode(_read(invite) if os.path.isfile(invite) else invite)
+    if script is None:
+        raise PotluckError("name this machine's copy of the host's script: potluck join INVITE SCRIPT [ARGS]")
+    job = plan_job(script, arguments or [], {"devices": devices, "virtual": virtual, "precision": precision}, cpu)
+    common.run(lambda: join_pool(job, decoded, wait))
+
+
+def _read(path: str) -> str:
+    try:
+        raw = Path(path).read_bytes()
+    except OSError as error:
+        raise PotluckError(f"cannot read {path}: {error.strerror}. Paste the invite itself instead.") from None
+    # Windows PowerShell redirects in UTF-16.
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+
+
+def options_first(words: list[str]) -> list[str]:
+    """Options may stand on either side of the invite, but the parser stops looking for them at it."""
+    options: list[str] = []
+    invite: list[str] = []
+    rest = list(words)
+    while rest and rest[0] != "--" and (rest[0].startswith("-") or not invite):
+        word = rest.pop(0)
+        (options if word.startswith("-") else invite).append(word)
+        if word.startswith("-") and "=" not in word and word not in _FLAGS_WITHOUT_VALUE and rest:
+            options.append(rest.pop(0))
+    return options + invite + (rest[1:] if rest[:1] == ["--"] else rest)

@@ -1,0 +1,25 @@
+import contextlib
+from typing import Annotated
+
+import typer
+
+from potluck.cli import common
+from potluck.launch.supervisor import RunFailedError
+from potluck.pool.invite import split_address, url_of
+
+
+def relay(listen: Annotated[str, typer.Option(metavar="ADDR:PORT", help="Take connections here.")]) -> None:
+    """Forward encrypted bytes between machines that cannot accept connections."""
+    from potluck.pool import sockets
+    from potluck.pool.relay import Relay
+
+    address, port = split_address(listen, "--listen")
+
+    async def serve() -> None:
+        async with await sockets.listen(Relay().handle, address, port) as server:
+            print(f"relay listening on {url_of(address, sockets.bound_port(server))}", flush=True)
+            await server.serve_forever()
+
+    # A signal is how a relay is meant to end.
+    with contextlib.suppress(RunFailedError):
+        common.run(serve)

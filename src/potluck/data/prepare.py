@@ -1,0 +1,57 @@
+"""Checks that the ranks bring the same loader, and makes the prepared one."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from potluck.data import fingerprint
+from potluck.data.loader import PreparedLoader, Table, read_ahead
+from potluck.data.samplers import undo_distribution
+from potluck.errors import Notes, PotluckError
+
+_FIX = "Give every machine the same files and the same script arguments."
+
+
+def prepare_loader(loader: DataLoader[Any], table: Table, notes: Notes, spans_machines: bool) -> PreparedLoader:
+    if isinstance(loader, PreparedLoader):
+        return loader
+    undo_distribution(loader, notes)
+    if not getattr(loader, "in_order", True):
+        notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
+    if table.group.size == 1:
+        return PreparedLoader(loader, table, read_ahead(loader))
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    facts = {"number of samples": _length(loader.dataset), "batch_size": loader.batch_size}
+    if is_stream:
+        facts["num_workers (which orders a stream)"] = loader.num_workers
+    reports = table.group.meet_json("run.prepare(loader)", [facts, read_ahead(loader)])
+    main = reports[0][0]
+    for rank, (theirs, _) in enumerate(reports):
+        for name, value in main.items():
+            if theirs.get(name) != value:
+                raise PotluckError(
+                    f"different data on ranks 0 and {rank}: a loader's {name} is {value} on rank 0 and "
+                    f"{theirs.get(name)} on rank {rank}. {_FIX}"
+                )
+    if not is_stream and main["number of samples"] and (spans_machines or fingerprint.is_plain(loader.dataset)):
+        _compare_samples(loader.dataset, table, notes, spans_machines)
+    return PreparedLoader(loader, table, max(ahead for _, ahead in reports))
+
+
+def _compare_samples(dataset: Any, table: Table, notes: Notes, spans_machines: bool) -> None:
+    difference = fingerprint.first_difference(dataset, table.group, thorough=spans_machines)
+    if difference is None:
+        return
+    what = "different data on ranks 0 and {}: sample {} is not the same.".format(*difference)
+    seed = "Data that is drawn or split at random needs a seed, or must come after potluck.Run()."
+    if spans_machines:
+        raise PotluckError(f"{what} {_FIX} {seed}")
+    # One machine's ranks read the same files, so this is random data, which may well be meant.
+    notes.once(f"{what} {seed}")
+
+
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None

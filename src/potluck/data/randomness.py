@@ -1,0 +1,71 @@
+"""The global random generators.
+
+Outside a loader's loop all ranks hold rank 0's torch generator, so that `random_split` and the like agree. Inside,
+the other ranks get seeds of their own, so that no two shares have the same dropout.
+"""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from potluck import wire
+from potluck.group import Group
+
+
+def adopt_main_generator(group: Group, label: str) -> None:
+    if group.size > 1:
+        torch.set_rng_state(wire.decode(group.share(label, wire.encode(torch.get_rng_state()))))
+
+
+def part_from_main(group: Group) -> None:
+    if group.rank > 0:
+        torch.manual_seed(int(torch.randint(2**62, (), device="cpu")) + group.rank)
+
+
+def get_states() -> list[Any]:
+    return [torch.get_rng_state(), random.getstate(), np.random.get_state()]
+
+
+def set_states(states: list[Any]) -> None:
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
+def seed_all(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Whatever is drawn inside leaves no trace."""
+    states = get_states()
+    try:
+        yield
+    finally:
+        set_states(states)
+
+
+class SharedStates:
+    """Generators that only a stream draws from, so that it shuffles alike on every rank whatever the loop draws."""
+
+    def __init__(self) -> None:
+        self._first = self._states = get_states()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with set_aside():
+            set_states(self._states)
+            yield
+            self._states = get_states()
+
+    def hand_back(self) -> None:
+        """Advance the global generators that the stream drew from, so that the next pass shuffles anew."""
+        triples = zip(self._first, self._states, get_states(), strict=True)
+        set_states([now if wire.encode(first) == wire.encode(last) else last for first, last, now in triples])

@@ -1,0 +1,114 @@
+"""Brings the ranks' results together: `run.gather` and `run.mean`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from potluck import wire
+from potluck.data import tree
+from potluck.data.shares import Share
+from potluck.errors import PotluckError, SettingError
+from potluck.group import Group
+
+
+def weight_of(share: Share | None, count: Any) -> float:
+    """How much this rank's mean counts towards the global one."""
+    if count is None:
+        return 1.0 if share is None else float(share.size)
+    try:
+        weight = float(count.detach() if isinstance(count, Tensor) else count)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise SettingError(f"count is {count!r}; use one number, 0 or more: what this share's mean was divided by.")
+    return 0.0 if share is not None and share.size == 0 else weight
+
+
+def mean(value: Any, weight: float, group: Group) -> Any:
+    if (parts := tree.children(value)) is not None:
+        return tree.rebuilt(value, {key: mean(part, weight, group) for key, part in parts.items()})
+    try:
+        mine = value.detach().cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.double)
+    except (TypeError, ValueError, RuntimeError):
+        raise SettingError(f"run.mean takes numbers or tensors, not a {type(value).__name__}.") from None
+    if group.size > 1:
+        reports = [wire.decode(raw) for raw in group.meet("run.mean", wire.encode([weight, mine]))]
+        if len({theirs.shape for _, theirs in reports}) > 1:
+            raise PotluckError("run.mean got values of different shapes. Pass a mean, or use run.gather for samples.")
+        # Left out, not multiplied by zero: the mean of nothing is NaN.
+        counted = [(weight, theirs) for weight, theirs in reports if weight] or [(1.0, mine * math.nan)]
+        mine = torch.stack([weight * theirs for weight, theirs in counted]).sum(0) / sum(w for w, _ in counted)
+    if isinstance(value, Tensor):
+        return mine.to(value.dtype if value.is_floating_point() else torch.get_default_dtype()).to(value.device)
+    return mine.cpu().numpy() if mine.dim() else float(mine)
+
+
+def gather(results: Any, share: Share | None, group: Group, pad: float | None) -> Any:
+    if group.size == 1:
+        parts = [results]
+    else:
+        parts = [wire.decode(raw) for raw in group.meet("run.gather", wire.encode(results))]
+    sizes: list[int | None] = [None] * group.size if share is None else list(share.sizes)
+    real = [rank for rank, size in enumerate(sizes) if size != 0] or [0]
+    return _join(results, [parts[rank] for rank in real], [sizes[rank] for rank in real], pad)
+
+
+def _join(like: Any, parts: list[Any], sizes: list[int | None], pad: float | None) -> Any:
+    if like is None:
+        return None
+    if isinstance(like, tree.ARRAYS):
+        if any(part.ndim == 0 and size not in (1, None) for part, size in zip(parts, sizes, strict=True)):
+            raise SettingError("run.gather needs one result for each sample, and got a single value. Use run.mean.")
+        parts = [part[None] if part.ndim == 0 else part for part in parts]
+        if isinstance(like, np.ndarray):
+            return np.concatenate(_padded(parts, pad))
+        return torch.cat([part.detach() for part in _padded(parts, pad)]).to(like.device)
+    if isinstance(like, list | tuple) and not _are_fields(like, parts, sizes):
+        device = next((item.device for item in like if isinstance(item, Tensor)), None)
+        joined = type(like)(item for part in parts for item in part)
+        return joined if device is None else tree.to_device(joined, device)
+    fields = tree.children(like)
+    if fields is None:
+        raise SettingError(
+            f"run.gather needs one result for each sample, and got a {type(like).__name__}. Use run.mean."
+        )
+    theirs = [tree.children(part) or {} for part in parts]
+    if any(other.keys() != fields.keys() for other in theirs):
+        raise PotluckError("run.gather got different fields on different ranks. Pass the same ones on all of them.")
+    return tree.rebuilt(like, {key: _join(fields[key], [o[key] for o in theirs], sizes, pad) for key in fields})
+
+
+def _are_fields(like: Any, parts: list[Any], sizes: list[int | None]) -> bool:
+    """`[logits, labels]` holds fields, and `["cat", "dog"]` samples. All ranks decide from the same evidence."""
+    if hasattr(like, "_fields"):
+        return True
+    if len({len(part) for part in parts}) > 1 or not len(parts[0]):
+        return False
+    if isinstance(like, tuple):
+        return any(isinstance(item, tree.ARRAYS) or tree.children(item) is not None for item in parts[0])
+    return all(
+        all(isinstance(item, tree.ARRAYS) for item in part) if size is None else tree.all_have_rows(part, size)
+        for part, size in zip(parts, sizes, strict=True)
+    )
+
+
+def _padded(parts: list[Any], pad: float | None) -> list[Any]:
+    shapes = [tuple(part.shape[1:]) for part in parts]
+    if len(set(shapes)) == 1:
+        return parts
+    if pad is None or len({len(shape) for shape in shapes}) > 1:
+        raise PotluckError(
+            f"run.gather got samples of different shapes on different ranks: {', '.join(map(str, map(list, shapes)))}. "
+            "Pass pad=VALUE to fill the shorter ones, or gather a list."
+        )
+    largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
+    filled = []
+    for part in parts:
+        shape = (len(part), *largest)
+        room = part.new_full(shape, pad) if isinstance(part, Tensor) else np.full(shape, pad, part.dtype)
+        room[tuple(slice(length) for length in part.shape)] = part
+        filled.append(room)
+    return filled

@@ -1,0 +1,42 @@
+"""How a global batch is cut among the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+
+@lru_cache(maxsize=1024)
+def cut(size: int, proportions: tuple[float, ...]) -> tuple[int, ...]:
+    """Whole sizes that add up to `size`, each within one sample of its proportion."""
+    total = sum(proportions)
+    exact = [size * proportion / total for proportion in proportions]
+    sizes = [int(part) for part in exact]
+    by_remainder = sorted(range(len(sizes)), key=lambda rank: sizes[rank] - exact[rank])
+    for rank in by_remainder[: size - sum(sizes)]:
+        sizes[rank] += 1
+    return tuple(sizes)
+
+
+def span(sizes: Sequence[int], rank: int) -> slice:
+    """A rank's part of the batch. An empty part is replaced by a filler: the batch's first sample."""
+    start = sum(sizes[:rank])
+    return slice(start, start + sizes[rank]) if sizes[rank] else slice(0, 1)
+
+
+@dataclass(eq=False, slots=True)
+class Share:
+    """One batch, as the loop on this rank sees it."""
+
+    sizes: tuple[int, ...]
+    rank: int
+    #: The loader has no further batch in this pass.
+    is_last: bool = False
+
+    @property
+    def size(self) -> int:
+        """The samples that count on this rank: none for a filler."""
+        return self.sizes[self.rank]
+
+    @property
+    def total(self) -> int:
+        return sum(self.sizes)

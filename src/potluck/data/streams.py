@@ -1,0 +1,88 @@
+"""Loaders whose batches cannot be dealt by index. Every rank reads each global batch, and keeps its own slice."""
+
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from potluck.data import fingerprint, tree
+from potluck.data.randomness import SharedStates
+from potluck.data.shares import Share, cut, span
+from potluck.errors import PotluckError
+from potluck.group import Group, Meeting
+
+_REPORT = struct.Struct("<qQdd")
+_ENDED = -1
+
+
+@dataclass(frozen=True)
+class SlicingCollate:
+    """Runs in the DataLoader's workers. Gives this rank's share, all the shares' sizes, and the batch's digest."""
+
+    collate: Callable[[Any], Any]
+    proportions: tuple[float, ...]
+    rank: int
+    #: The data set yields whole batches (`batch_size=None`).
+    ready_made: bool
+    with_digest: bool
+
+    def __call__(self, samples: Any) -> tuple[Any, tuple[int, ...], fingerprint.Digest]:
+        digest = fingerprint.digest(samples) if self.with_digest else (0, 0.0, 0.0)
+        if not self.ready_made:
+            sizes = cut(len(samples), self.proportions)
+            return self.collate(samples[span(sizes, self.rank)]), sizes, digest
+        batch = self.collate(samples)
+        size = tree.count_samples(batch)
+        if len(self.proportions) == 1:
+            return batch, (size or 1,), digest
+        if size is None:
+            raise PotluckError(
+                f"a loader with batch_size=None gave a {type(batch).__name__} that cannot be divided among ranks. "
+                "Yield tensors or lists with one entry a sample, or yield single samples and set batch_size."
+            )
+        sizes = cut(size, self.proportions)
+        return tree.slice_samples(batch, size, span(sizes, self.rank)), sizes, digest
+
+
+def read_alone(batches: Iterator[Any], look_ahead: bool) -> Iterator[tuple[Any, Share]]:
+    current = next(batches, None)
+    while current is not None:
+        following = next(batches, None) if look_ahead else None
+        yield current[0], Share(tuple(current[1]), 0, look_ahead and following is None)
+        current = following if look_ahead else next(batches, None)
+
+
+def read_together(batches: Iterator[Any], group: Group, states: SharedStates) -> Iterator[tuple[Any, Share]]:
+    """Reads one batch ahead, so that the ranks can compare it while they work on the one before."""
+
+    def read() -> tuple[Any, Meeting]:
+        with states.in_use():
+            item = next(batches, None)
+        report = (_ENDED, 0, 0.0, 0.0) if item is None else (sum(item[1]), *item[2])
+        return item, group.begin("a stream's next batch", _REPORT.pack(*report))
+
+    current, meeting = read()
+    number = 0
+    try:
+        while True:
+            number += 1
+            _compare([_REPORT.unpack(report) for _, report in meeting.wait()], number)
+            if current is None:
+                return
+            following, meeting = read()
+            yield current[0], Share(tuple(current[1]), group.rank, following is None)
+            current = following
+    finally:
+        states.hand_back()
+
+
+def _compare(reports: list[tuple[Any, ...]], number: int) -> None:
+    main = reports[0]
+    for rank, report in enumerate(reports):
+        if report[0] != main[0] or not fingerprint.agree(report[1:], main[1:]):
+            ended = [str(who) for who, sent in ((0, main), (rank, report)) if sent[0] == _ENDED]
+            what = f"ended before batch {number} on rank {ended[0]} alone" if ended else f"differs at batch {number}"
+            raise PotluckError(
+                f"different data on ranks 0 and {rank}: a stream {what}. Every rank must read the same whole stream, "
+                "which Potluck then divides: copy the same files, seed its shuffling, and do not shard it by rank."
+            )

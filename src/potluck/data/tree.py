@@ -1,0 +1,112 @@
+"""Batches of any shape: tensors in tuples, lists, dicts, dataclasses and tokenizer outputs."""
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+ARRAYS = (Tensor, np.ndarray)
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's parts by key, or None for a leaf."""
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuilt(node: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same type, with these parts."""
+    if isinstance(node, list | tuple):
+        return type(node)(*parts.values()) if hasattr(node, "_fields") else type(node)(list(parts.values()))
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        try:
+            return type(node)(parts)  # type: ignore[call-arg]
+        except TypeError:
+            return parts
+    # A copy keeps what the constructor does not take, such as a tokenizer's word positions.
+    twin = copy.copy(node)
+    for key, part in parts.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
+    return twin
+
+
+def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
+    """`node` with each leaf changed. A container in which nothing changes is returned as it is."""
+    parts = None if isinstance(node, Tensor | PackedSequence) else children(node)
+    if parts is None:
+        return change(node)
+    changed = {key: map_leaves(change, part) for key, part in parts.items()}
+    return node if all(changed[key] is part for key, part in parts.items()) else rebuilt(node, changed)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any, look_inside: bool = True) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=device.type == "cuda" and leaf.is_pinned())
+        if isinstance(leaf, type):
+            return leaf
+        if callable(getattr(leaf, "to", None)):
+            moved = leaf.to(device)
+            return leaf if moved is None else moved
+        if look_inside and hasattr(leaf, "__dict__"):
+            fields = vars(leaf)
+            moved = map_leaves(lambda part: move(part, look_inside=False), fields)
+            return leaf if moved is fields else rebuilt(leaf, moved)
+        return leaf
+
+    return map_leaves(move, batch)
+
+
+def count_samples(batch: Any) -> int | None:
+    """The length that most of a ready-made batch's fields share."""
+    arrays: list[int] = []
+    lists: list[int] = []
+
+    def vote(node: Any, is_field: bool) -> None:
+        if isinstance(node, ARRAYS):
+            arrays.extend(node.shape[:1])
+        elif isinstance(node, list | tuple) and (_all_scalars(node) or (is_field and isinstance(node, list))):
+            lists.append(len(node))
+        else:
+            for part in (children(node) or {}).values():
+                vote(part, True)
+
+    vote(batch, False)
+    votes = Counter(arrays + [length for length in lists if not arrays or length in arrays])
+    return votes.most_common(1)[0][0] if votes else None
+
+
+def slice_samples(batch: Any, size: int, part: slice, is_field: bool = False) -> Any:
+    """`part` of every field that has one entry for each of the `size` samples. Other fields stay whole."""
+    if isinstance(batch, ARRAYS):
+        return batch[part] if batch.shape[:1] == (size,) else batch
+    is_sequence = isinstance(batch, list | tuple) and not hasattr(batch, "_fields")
+    if is_sequence and len(batch) == size and (_all_scalars(batch) or (is_field and not all_have_rows(batch, size))):
+        return batch[part]
+    parts = children(batch)
+    if parts is None:
+        return batch
+    return rebuilt(batch, {key: slice_samples(field, size, part, True) for key, field in parts.items()})
+
+
+def all_have_rows(items: Iterable[Any], rows: int) -> bool:
+    """Whether these look like a batch's fields, and not like its samples."""
+    return all(isinstance(item, ARRAYS) and item.shape[:1] == (rows,) for item in items)
+
+
+def _all_scalars(items: Iterable[Any]) -> bool:
+    return all(not isinstance(item, ARRAYS) and children(item) is None for item in items)

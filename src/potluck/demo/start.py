@@ -1,0 +1,41 @@
+"""Starts the demo's training script, in either of its two settings."""
+
+import asyncio
+from pathlib import Path
+
+from potluck.errors import say
+from potluck.hardware.count import count_cores
+from potluck.launch.host import Host, Venue
+from potluck.launch.job import Job
+from potluck.launch.join import join_pool
+from potluck.launch.local import run_locally
+from potluck.pool import sockets
+from potluck.pool.invite import Invite, url_of
+from potluck.pool.relay import Relay
+
+
+def _job(ranks: int, cpu: bool) -> Job:
+    # More threads only slow a model this small.
+    threads = max(1, min(4, count_cores() // 2))
+    script = str(Path(__file__).with_name("train.py"))
+    return Job(script, ranks=ranks, cpu=cpu, virtual=True, threads=threads, command_line={"sync": "exact"})
+
+
+async def on_virtual_devices(cpu: bool) -> None:
+    await run_locally(_job(2, cpu))
+
+
+async def through_a_relay(cpu: bool) -> None:
+    async with await sockets.listen(Relay().handle, "127.0.0.1", 0) as relay:
+        url = url_of("127.0.0.1", sockets.bound_port(relay))
+        say(f"a host and a joiner, both on this machine, meet at the relay {url}")
+        joiners: list[asyncio.Task[None]] = []
+
+        def join(invite: str) -> None:
+            joiners.append(asyncio.create_task(join_pool(_job(1, cpu), Invite.decode(invite), patience=10)))
+
+        try:
+            await Host(_job(1, cpu), machines=2).run(Venue(relay=url), join)
+        finally:
+            # The host reports the joiner's failures too.
+            await asyncio.gather(*joiners, return_exceptions=True)

@@ -1,0 +1,52 @@
+"""Runs a prepared model at the chosen precision."""
+
+import contextlib
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from potluck.data.tree import map_leaves
+from potluck.patching import ForwardPatch
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Autocast:
+    def __init__(self, device: torch.device, precision: str) -> None:
+        self._kind = device.type
+        self.dtype = _DTYPES.get(precision)
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.dtype is None else torch.autocast(self._kind, self.dtype)
+
+
+class AutocastForward(ForwardPatch):
+    """Results come back in fp32, so that a loss computed outside the model is safe."""
+
+    def __init__(self, module: nn.Module, autocast: Autocast, widen_inputs: bool) -> None:
+        super().__init__(module)
+        self._autocast = autocast
+        self._widen_inputs = widen_inputs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._widen_inputs:
+            args, kwargs = map_leaves(lambda leaf: _widened(leaf, torch.float16), (args, kwargs))
+        with self._autocast():
+            output = self.__wrapped__(*args, **kwargs)
+        return map_leaves(lambda leaf: _widened(leaf, self._autocast.dtype), output)
+
+
+def _widened(leaf: Any, narrow: torch.dtype | None) -> Any:
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype == narrow else leaf
+
+
+def widen_fp16(tensors: Iterable[Tensor]) -> bool:
+    """Store these in fp32 if they are in fp16, which rounds small updates to nothing. Says whether any was."""
+    narrow = [tensor for tensor in tensors if tensor.dtype == torch.float16]
+    for tensor in narrow:
+        tensor.grad = None
+        tensor.data = tensor.data.float()
+    return bool(narrow)

@@ -1,0 +1,100 @@
+"""What a launcher is asked to run, and on what: checked before any process starts or any machine is invited."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from potluck import settings
+from potluck.errors import PotluckError, SettingError, say
+from potluck.hardware.count import count_accelerators, count_cores
+from potluck.place import Place
+
+MOST_RANKS = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    """One machine's part of a run."""
+
+    script: str
+    arguments: list[str] = field(default_factory=list)
+    ranks: int = 1
+    cpu: bool = False
+    virtual: bool = False
+    #: For each rank; None leaves it to torch.
+    threads: int | None = None
+    shares: list[float] | None = None
+    #: The settings for `Run` that were given as flags.
+    command_line: dict[str, Any] = field(default_factory=dict)
+
+    def places(self, first_rank: int, world_size: int, **common: Any) -> list[Place]:
+        common = {"cpu": self.cpu, "virtual": self.virtual, "command_line": self.command_line, **common}
+        return [Place(first_rank + local, world_size, local, self.ranks, **common) for local in range(self.ranks)]
+
+    def require_shares_for(self, count: int, noun: str) -> None:
+        if self.shares is not None and len(self.shares) != count:
+            example = ",".join(["2", *["1"] * (count - 1)])
+            raise SettingError(
+                f"--shares has {_counted(len(self.shares), 'number')}, but the run has {_counted(count, noun)}. "
+                f"Give one for each {noun}, such as --shares {example}."
+            )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: bool) -> Job:
+    _require_script(script)
+    given = settings.checked(flags, settings.as_flag)
+    stored = settings.read_file()
+    # A device count on the command line replaces both of the file's.
+    counts = given if given.keys() & {"devices", "virtual"} else stored
+    devices, virtual = counts.get("devices"), counts.get("virtual")
+    if devices and virtual:
+        raise SettingError("--devices and --virtual exclude each other: the first uses real devices, the second one.")
+    ranks = virtual or _count_ranks(devices, cpu)
+    if ranks > MOST_RANKS:
+        raise SettingError(f"{ranks} ranks are too many for one machine: each is a process. Use {MOST_RANKS} at most.")
+    divides = ranks > 1 and "OMP_NUM_THREADS" not in os.environ
+    return Job(
+        script,
+        arguments,
+        ranks,
+        cpu,
+        virtual=bool(virtual),
+        threads=max(1, count_cores() // ranks) if divides else None,
+        shares=given.get("shares", stored.get("shares")),
+        command_line={key: value for key, value in given.items() if key in settings.Settings.__dataclass_fields__},
+    )
+
+
+def _require_script(script: str) -> None:
+    path = Path(script)
+    if path.is_dir():
+        raise PotluckError(f"{script} is a folder. Give the path of the Python script to run.")
+    if not path.is_file():
+        if path.stem.startswith("python") and shutil.which(script):
+            raise PotluckError(f"leave out `{script}`: give the script alone, and Potluck starts Python itself.")
+        raise PotluckError(f"the script {script} does not exist (looked in {path.absolute().parent}). Check its path.")
+    if path.suffix == ".ipynb":
+        raise PotluckError(f"{script} is a notebook. Export it as a script: jupyter nbconvert --to script {script}")
+
+
+def _count_ranks(devices: int | None, cpu: bool) -> int:
+    if cpu or devices == 1:
+        return devices or 1
+    found = count_accelerators()
+    if devices is None:
+        return found or 1
+    if not found:
+        say(f"PyTorch sees no accelerator, so --devices {devices} runs {devices} processes on the CPU.")
+    elif devices > found:
+        raise SettingError(
+            f"--devices is {devices}, but PyTorch sees {_counted(found, 'accelerator')}. "
+            f"Use --devices {found}, or --virtual {devices} to put {devices} ranks on one."
+        )
+    return devices

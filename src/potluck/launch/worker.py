@@ -1,0 +1,56 @@
+"""What each worker process runs: the user's script as `__main__`, with failures sent to the launcher."""
+
+import io
+import os
+import sys
+import traceback
+from types import ModuleType
+
+from potluck import lifeline
+from potluck.errors import PeerLostError, PotluckError
+
+
+def main() -> None:
+    lifeline.hold()
+    owner = os.getpid()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Whole lines, so that the ranks' output does not mix and none is lost when a worker is stopped.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+    del sys.argv[0]
+    try:
+        _run_script(os.path.abspath(sys.argv[0]))
+    except BaseException as error:
+        if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
+            raise
+        kind, text, status = _describe(error)
+        lifeline.tell(kind, text, status)
+        # As after an uncaught exception, so that exit handlers do not wait for the other ranks.
+        sys.last_value = error
+        sys.exit(status)
+
+
+def _run_script(path: str) -> None:
+    # Not runpy: it takes `__main__` away again, and threads and exit handlers still need it.
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    script.__file__ = path
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    with open(path, "rb") as file:
+        source = file.read()
+    exec(compile(source, path, "exec", dont_inherit=True), vars(script))
+
+
+def _describe(error: BaseException) -> tuple[str, str, int]:
+    rank = f"rank {os.environ['RANK']}"
+    if isinstance(error, KeyboardInterrupt):
+        return lifeline.FAILED, "interrupted.", 130
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return lifeline.FAILED, f"{rank} exited with status {error.code}.", error.code % 256 or 1
+        return lifeline.FAILED, str(error.code), 1
+    if isinstance(error, PotluckError):
+        return lifeline.BEREFT if isinstance(error, PeerLostError) else lifeline.FAILED, str(error), 1
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    return lifeline.FAILED, f"{rank} failed:\n{trace.rstrip()}", 1

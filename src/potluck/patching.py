@@ -1,0 +1,39 @@
+"""Replaces one module's `forward`, leaving its class, its name and its `state_dict` keys as they were."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+
+class ForwardPatch:
+    """Stands in for `module.forward`. A deep copy of the module keeps it, and a pickle holds the plain module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._earlier = vars(module).get("forward")
+        module.forward = self
+
+    @classmethod
+    def is_on(cls, module: nn.Module) -> bool:
+        patch = vars(module).get("forward")
+        while isinstance(patch, ForwardPatch) and not isinstance(patch, cls):
+            patch = patch._earlier
+        return isinstance(patch, cls)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The replaced `forward`. Under this name, `inspect.signature` finds it too."""
+        return self._earlier or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ForwardPatch":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin.module, twin._earlier = copy.deepcopy((self.module, self._earlier), memo)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.module, "forward")

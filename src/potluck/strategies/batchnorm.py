@@ -1,0 +1,102 @@
+"""BatchNorm over the global batch, on any device. torch's own SyncBatchNorm refuses CPU tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from potluck import wire
+from potluck.data.cursor import Cursor
+from potluck.group import Group
+from potluck.patching import ForwardPatch
+
+_STOCK_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def is_stock(module: nn.Module) -> bool:
+    return type(module).forward in _STOCK_FORWARDS
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, group: Group) -> Tensor:
+        context.group = group
+        tables = [wire.decode(raw) for raw in group.meet("BatchNorm in training mode", wire.encode(table))]
+        return torch.stack(tables).sum(0).to(table.device)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(gradient, context.group), None
+
+
+class SharedBatchNorm(ForwardPatch):
+    """Joins the shares' statistics. With a group of one it keeps them per share, and allows a share of one sample."""
+
+    def __init__(self, module: nn.Module, group: Group, cursor: Cursor) -> None:
+        super().__init__(module)
+        self._group = group
+        self._cursor = cursor
+
+    def __call__(self, input: Tensor) -> Tensor:
+        norm: Any = self.module
+        share = self._cursor.share
+        uses_batch = norm.training or norm.running_mean is None
+        if not uses_batch or (share is None and not torch.is_grad_enabled()):
+            return nn.BatchNorm1d.forward(norm, input)
+        is_filler = share is not None and share.size == 0
+        count = 0 if is_filler else input.numel() // input.shape[1]
+        if self._group.size == 1 and count > 1:
+            return nn.BatchNorm1d.forward(norm, input)
+        norm._check_input_dim(input)
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        total, mean, variance = self._statistics(values, count)
+        if norm.training and norm.track_running_stats:
+            _update_running(norm, total, mean.detach(), variance.detach())
+        scale = torch.rsqrt(variance + norm.eps)
+        scale = scale if norm.weight is None else scale * norm.weight
+        per_channel = (-1, *[1] * (input.dim() - 2))
+        output = (values - mean.view(per_channel)) * scale.view(per_channel)
+        return (output if norm.bias is None else output + norm.bias.view(per_channel)).to(input.dtype)
+
+    def _statistics(self, values: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
+        dimensions = [0, *range(2, values.dim())]
+        if count:
+            variance, mean = torch.var_mean(values, dimensions, correction=0)
+        else:
+            # Still part of the graph, so that this rank joins the exchange in backward.
+            variance = mean = values[:0].sum(dimensions)
+        row = torch.stack([torch.full_like(mean, count), mean, variance])
+        rows = [row if rank == self._group.rank else torch.zeros_like(row) for rank in range(self._group.size)]
+        counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self._group).unbind(1)
+        total = float(counts[:, 0].detach().sum())
+        weights = counts.detach() / max(total, 1)
+        mean = (weights * means).sum(0)
+        return total, mean, (weights * (variances + (means - mean) ** 2)).sum(0)
+
+
+def _update_running(norm: Any, total: float, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked.add_(1)
+    if total > 1:
+        momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+        # Through `data`, because an earlier forward's graph may hold these buffers.
+        norm.running_mean.data.lerp_(mean.to(norm.running_mean.dtype), momentum)
+        norm.running_var.data.lerp_((variance * total / (total - 1)).to(norm.running_var.dtype), momentum)
+
+
+def stop_nan_in_backward(loss: Tensor) -> None:
+    """A share of weight zero still passes gradients on through the joint statistics, and its loss may be NaN."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            node.register_hook(_without_nan)
+            pending.extend(following for following, _ in node.next_functions)
+
+
+def _without_nan(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(g if g is None or g.is_sparse else g.nan_to_num(0.0, 0.0, 0.0) for g in gradients)

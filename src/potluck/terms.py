@@ -1,0 +1,58 @@
+"""The terms that all ranks of a run work under. Rank 0's settings hold for everyone; precision is per device."""
+
+from dataclasses import asdict, dataclass
+
+import torch
+
+from potluck.errors import Notes
+from potluck.group import Group
+from potluck.hardware.devices import describe
+from potluck.hardware.precision import Choice, choose
+from potluck.place import Place
+from potluck.settings import Settings
+
+
+@dataclass(frozen=True)
+class Terms:
+    precision: str
+    sync: str
+    accumulate: int
+    #: Some rank was asked for more than fp32.
+    mixed: bool
+    #: Some rank runs fp16, so all ranks scale the loss.
+    scaled: bool
+
+
+def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Group, notes: Notes) -> Terms:
+    main = Settings(**group.meet_json("potluck.Run()'s settings", asdict(mine))[0])
+    for name in ("strategy", "sync", "accumulate"):
+        if getattr(mine, name) not in (None, getattr(main, name)):
+            notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
+    requested = mine.precision or main.precision or "fp32"
+    choice = Choice("fp32") if requested == "fp32" else choose(requested, describe(device))
+    choices = group.meet_json("potluck.Run()'s precision", [requested, choice.precision, choice.note])
+    first_here = group.rank - place.local_rank
+    for _, _, note in choices[first_here : first_here + place.local_size]:
+        if note:
+            notes.once(note)
+    if main.strategy == "auto":
+        notes.once("strategy auto: replicate, a whole copy of the model on each device.")
+    return Terms(
+        precision=choice.precision,
+        sync=_choose_sync(main.sync, place, group, notes),
+        accumulate=main.accumulate or 1,
+        mixed=any(asked != "fp32" for asked, _, _ in choices),
+        scaled=any(running == "fp16" for _, running, _ in choices),
+    )
+
+
+def _choose_sync(requested: str | None, place: Place, group: Group, notes: Notes) -> str:
+    if group.size == 1:
+        if requested == "compressed":
+            notes.once("sync compressed is not used: one device sends no gradients.")
+        return "exact"
+    if requested in (None, "auto") and place.pool_port is not None:
+        notes.once("sync auto: exact, which sends every gradient whole. On a home link, --sync compressed is faster.")
+    elif requested == "auto":
+        notes.once("sync auto: exact.")
+    return "compressed" if requested == "compressed" else "exact"
