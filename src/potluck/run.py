@@ -17,6 +17,7 @@ from potluck.data.loader import Table
 from potluck.errors import Notes, PotluckError, SettingError
 from potluck.hardware.autocast import Autocast
 from potluck.hardware.devices import claim_device
+from potluck.hardware.emulation import ProductsInFp32
 from potluck.place import find_place
 from potluck.preparation import Preparer
 from potluck.settings import resolve
@@ -140,7 +141,11 @@ class Run:
         """
         if self._group.size > 1 or self._stepper.can_hold:
             self._preparer.adopt_new_parameters()
-        self._stepper.backward(loss, count, retain_graph)
+        if self._autocast.emulates:
+            with ProductsInFp32():
+                self._stepper.backward(loss, count, retain_graph)
+        else:
+            self._stepper.backward(loss, count, retain_graph)
 
     def gather(self, x: _T, *, pad: float | None = None) -> _T:
         """Inside a loader's loop: per-sample results for the global batch, in its order, on every rank.

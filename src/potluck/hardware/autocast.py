@@ -1,7 +1,7 @@
 """Runs a prepared model at the chosen precision."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from potluck.data.tree import map_leaves
+from potluck.hardware.devices import describe
+from potluck.hardware.emulation import ProductsInFp32
 from potluck.patching import ForwardPatch
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,9 +20,18 @@ class Autocast:
     def __init__(self, device: torch.device, precision: str) -> None:
         self._kind = device.type
         self.dtype = _DTYPES.get(precision)
+        on_cpu = self.dtype is not None and device.type == "cpu"
+        self.emulates = on_cpu and (precision == "fp16" or not describe(device).native_bf16)
 
     def __call__(self) -> AbstractContextManager[Any]:
+        if self.emulates:
+            return self._emulated()
         return contextlib.nullcontext() if self.dtype is None else torch.autocast(self._kind, self.dtype)
+
+    @contextlib.contextmanager
+    def _emulated(self) -> Iterator[None]:
+        with ProductsInFp32(), torch.autocast(self._kind, self.dtype):
+            yield
 
 
 class AutocastForward(ForwardPatch):
