@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import sys
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -94,6 +95,7 @@ def split_rows(text: str) -> list[Row]:
     candidates = DELIMITERS
     if hint := re.match(r"\"?sep=(.)\"?(?=[\r\n])", text):
         candidates, text = hint[1], text[hint.end() :]
+    text = without_title(text)
     if not text.strip(DELIMITERS + " \r\n"):
         raise CsvError("it is empty. It needs a text and a label on each row.")
     first_line = next(line for line in text.splitlines() if line.strip(DELIMITERS + " "))
@@ -117,6 +119,18 @@ def split_rows(text: str) -> list[Row]:
     if faults and any(delimiter in first_line for delimiter in candidates):
         raise faults[0]
     raise CsvError("its first row has one column. It needs a text and a label, with , ; | or a tab between them.")
+
+
+def without_title(text: str) -> str:
+    """Blanks any title above a header that names both columns. The lines keep their numbers."""
+    lines = io.StringIO(text, newline="").readlines()
+    for number, line in enumerate(lines[:10]):
+        names = {name.strip().strip('"').casefold() for name in re.split(f"[{DELIMITERS}]", line)}
+        if names & set(TEXT_NAMES) and names & set(LABEL_NAMES):
+            if "".join(lines[:number]).strip(DELIMITERS + " \r\n"):
+                print(f"skipping the {number} line(s) above the header {line.strip()!r}", file=sys.stderr)
+            return "\n" * number + "".join(lines[number:])
+    return text
 
 
 def parse(text: str, delimiter: str) -> list[Row]:
@@ -221,4 +235,4 @@ def take_examples(rows: list[Row], text_at: int, label_at: int, has_header: bool
             raise CsvError(f"line {missing[0]} has no {kind}{more}. Fill it in, or remove the row.")
     if not body:
         raise CsvError("it has a header and no rows.")
-    return [(fields[text_at], fields[label_at]) for _, fields in body]
+    return [(fields[text_at], " ".join(fields[label_at].split())) for _, fields in body]

@@ -1,0 +1,58 @@
+"""Sets up a virtual environment in this checkout, on any OS, and runs something in it.
+
+python dev.py demo [--pool]          in .venv-demo
+python dev.py test [PYTEST ARGS]     in .venv-dev
+python dev.py lint                   in .venv-dev: ruff on everything, mypy on src
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+# Installed first and alone, so that no other requirement can bring in a different build.
+TORCH = "torch==2.13.0"
+
+
+def call(*command: object) -> None:
+    if status := subprocess.call([str(part) for part in command], cwd=ROOT):
+        sys.exit(status)
+
+
+def environment(name: str, requirement: str) -> Path:
+    """The environment's Python. It is installed again only when the requirements change."""
+    folder = ROOT / name
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    stamp = folder / "requirements.sha256"
+    wanted = hashlib.sha256(f"{TORCH} {ROOT}".encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if not (python.exists() and stamp.is_file() and stamp.read_text() == wanted):
+        print(f"Installing PyTorch and Potluck into {name} ...", file=sys.stderr, flush=True)
+        call(sys.executable, "-m", "venv", folder)
+        install = python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
+        call(*install, TORCH)
+        call(*install, TORCH, "--editable", requirement)
+        stamp.write_text(wanted)
+    return python
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"Potluck needs Python 3.11 or later, and this is {sys.version.split()[0]}. Use a newer one.")
+    task, *arguments = sys.argv[1:] or [""]
+    if task == "demo":
+        call(environment(".venv-demo", "."), "-m", "potluck", "demo", *arguments)
+    elif task == "test":
+        call(environment(".venv-dev", ".[dev]"), "-m", "pytest", "-q", "-n", "2", *arguments)
+    elif task == "lint":
+        python = environment(".venv-dev", ".[dev]")
+        call(python, "-m", "ruff", "check", ".")
+        call(python, "-m", "ruff", "format", "--check", ".")
+        call(python, "-m", "mypy")
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()

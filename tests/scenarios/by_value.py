@@ -1,0 +1,203 @@
+"""Each of these asserts the right values itself, and returns what all ranks must agree on."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
+
+from scenarios.parts import batches, fit, mlp, sgd, squared_error
+
+
+def case_01_one_token_against_three(Run):
+    tokens = torch.tensor([[4.0, 0, 0], [0, 0, 0], [0, 0, 0]]), torch.tensor([1, 3, 0])
+    for accumulate, size in ((1, 3), (3, 1)):
+        run, gain = Run(accumulate=accumulate), nn.Linear(1, 1, bias=False)
+        nn.init.ones_(gain.weight)
+        gain, loader = run.prepare(gain, DataLoader(TensorDataset(*tokens), batch_size=size))
+        for losses, counts in loader:
+            loss = (losses * gain.weight).sum() / counts.sum()
+            run.backward(loss, count=counts.sum())
+            assert accumulate > 1 or run.mean(loss, count=counts.sum()).item() == 1.0
+        assert gain.weight.grad.item() == 1.0
+
+
+def case_02_last_short_step_keeps_its_size(Run):
+    run, model = Run(accumulate=2), mlp()
+    same = [(torch.ones(4), torch.ones(2))] * 20
+    model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0), DataLoader(same, 4))
+    scheduler = run.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    stepped, norms = [], []
+    for batch in loader:
+        run.backward(squared_error(model, batch))
+        stepped.append(run.stepped)
+        if run.stepped:
+            norms.append(run.clip_grad_norm_(model.parameters(), 1e9).item())
+        else:
+            assert all(parameter.grad is None for parameter in model.parameters())
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    assert stepped == [False, True, False, True, True]
+    assert run.step == scheduler.last_epoch == 3
+    assert norms[0] > 0
+    assert norms == pytest.approx([norms[0]] * 3, rel=1e-12)
+
+
+def case_06_every_sample_evaluated_once(Run):
+    run = Run()
+    for n in range(1, 31):
+        loader = run.prepare(DataLoader(torch.arange(n), batch_size=8))
+        assert torch.cat([run.gather(2 * x) for x in loader]).tolist() == list(range(0, 2 * n, 2))
+
+
+def case_08_distributed_sampler(Run):
+    run = Run()
+    sampler = DistributedSampler(range(16), num_replicas=max(2, run.world_size), rank=run.rank)
+    loader = run.prepare(DataLoader(range(16), batch_size=4, sampler=sampler))
+    orders = [torch.cat([run.gather(x) for x in loader]).tolist() for _ in run.epochs(2)]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(16))
+    assert orders[0] != orders[1]
+    assert len(loader) == 4
+    return orders
+
+
+class Sized314:
+    def __init__(self):
+        self.told = []
+
+    def set_epoch(self, epoch):
+        self.told.append(epoch)
+
+    def __iter__(self):
+        return iter([[0, 1, 2], [3], [4, 5, 6, 7]])
+
+
+def case_10_batch_sampler(Run):
+    run, sampler = Run(), Sized314()
+    loader = run.prepare(DataLoader(range(8), batch_sampler=sampler))
+    for _ in run.epochs(3):
+        assert [run.gather(x).tolist() for x in loader] == [[0, 1, 2], [3], [4, 5, 6, 7]]
+    assert sampler.told == [0, 1, 2]
+
+
+def script_that_sets_the_epoch_itself(Run):
+    run, sampler = Run(), Sized314()
+    loader = run.prepare(DataLoader(range(8), batch_sampler=sampler))
+    for epoch in (5, 6):
+        loader.batch_sampler.set_epoch(epoch)
+        list(loader)
+    assert sampler.told == [5, 6]
+
+
+def unseeded_script(Run):
+    torch.seed()
+    model = mlp(nn.Dropout(0.5))
+    run = Run()
+    weights = fit(run, model, batches(16, 8, shuffle=True))
+    return weights, random_split(range(50), [25, 25])[0].indices
+
+
+def dropout_differs_between_shares(Run):
+    run = Run()
+    for _ in run.prepare(DataLoader(range(16), batch_size=16)):
+        draws = run.gather([torch.rand(1).item()])
+        assert len(set(draws)) == run.world_size
+
+
+def gathering_ragged_results(Run):
+    run = Run()
+    for lengths in run.prepare(DataLoader([1, 2, 3, 2, 5, 1, 1, 4], batch_size=8)):
+        rows = [torch.ones(length, device=run.device) for length in lengths.tolist()]
+        assert [len(row) for row in run.gather(rows)] == [1, 2, 3, 2, 5, 1, 1, 4]
+        padded = nn.utils.rnn.pad_sequence([row.cpu() for row in rows], batch_first=True)
+        assert run.gather(padded, pad=0).sum(1).tolist() == [1, 2, 3, 2, 5, 1, 1, 4]
+        doubled, plain = run.gather([2 * lengths, lengths])
+        assert doubled.tolist() == [2 * length for length in plain.tolist()] == [2, 4, 6, 4, 10, 2, 2, 8]
+        assert run.mean({"length": lengths.double().mean().item()}) == {"length": pytest.approx(19 / 8)}
+
+
+def _float_error(model, batch):
+    return squared_error(model, [part.float() for part in batch])
+
+
+def case_04_fp16_clips_once_on_the_unscaled_total(Run):
+    run, model = Run(precision="fp16-forced", accumulate=2), mlp().float()
+    reference = mlp().float()
+    reference.load_state_dict(model.state_dict())
+    _float_error(reference, next(iter(batches(16, 16)))).backward()
+    norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.1).item()
+    model, loader = run.prepare(model, batches(16, 8))
+    norms = []
+    for batch in loader:
+        run.backward(_float_error(model, batch))
+        norms.append(run.clip_grad_norm_(model.parameters(), 0.1).item())
+    assert norm > 0.2
+    assert norms == [0, pytest.approx(norm, rel=0.01)]
+    for mine, plain in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad.cpu(), plain.grad, atol=3e-4, rtol=0.01)
+
+
+def fp16_overflow_on_one_rank_skips_the_step_on_all(Run):
+    run, model = Run(precision="fp16-forced"), mlp().float()
+    optimizer = sgd(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model, optimizer, scheduler, loader = run.prepare(model, optimizer, scheduler, batches(64, 16))
+    for number, batch in enumerate(loader):
+        before = run.state_dict(model)["0.weight"]
+        spike = 1e4 if number == 1 and run.rank == run.world_size - 1 else 0.1
+        run.backward(_float_error(model, batch) * spike)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        assert run.stepped == (number != 1)
+        assert torch.equal(before, run.state_dict(model)["0.weight"]) == (number == 1)
+    assert run.step == scheduler.last_epoch == 3
+    return run.state_dict(model)
+
+
+def case_21_weights_stored_in_fp16(Run):
+    for precision in ("fp16", "fp16-forced"):
+        run, model = Run(precision=precision), mlp().half()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+        model, optimizer, loader = run.prepare(model, optimizer, batches(8, 8))
+        losses = []
+        for _ in run.epochs(40):
+            for x, y in loader:
+                run.backward(loss := nn.functional.mse_loss(model(x.half()).float(), y.float()))
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(run.mean(loss.item()))
+        assert losses[-1] < 0.6 * losses[0]
+    return run.state_dict(model)
+
+
+def compressed_sync_learns_like_exact(Run):
+    finals = {}
+    for sync in ("exact", "compressed"):
+        torch.manual_seed(0)
+        run, words = Run(sync=sync), torch.randint(600, (96,))
+        layers = nn.Embedding(600, 128), nn.Linear(128, 160), nn.Tanh(), nn.Linear(160, 7), nn.Linear(2, 2)
+        model = nn.Sequential(*layers)
+
+        def loss_of(model, x):
+            return nn.functional.cross_entropy(model[:4](x), x % 7)
+
+        weights = fit(run, model, DataLoader(words, batch_size=48), loss_of, epochs=10)
+        with torch.no_grad():
+            finals[sync] = loss_of(model, words.to(run.device)).item()
+    assert finals["exact"] < 1
+    assert finals["compressed"] == pytest.approx(finals["exact"], rel=0.05)
+    assert (finals["compressed"] != finals["exact"]) == (run.world_size > 1)
+    return weights
+
+
+def compressed_sync_with_batch_norm_and_an_overflow(Run):
+    run, model = Run(sync="compressed", precision="fp16-forced"), mlp(nn.BatchNorm1d(6)).float()
+    model, optimizer, loader = run.prepare(model, sgd(model), batches(50, 16))
+    for number, batch in enumerate(loader):
+        run.backward(_float_error(model, batch) * (1e4 if number == 1 and run.is_main else 0.01))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert run.stepped == (number != 1)
+    assert model[1].running_mean.abs().sum() > 0
+    return run.state_dict(model)

@@ -1,0 +1,31 @@
+"""The reference: with this in place of a Run, a scenario is an ordinary one-process PyTorch script."""
+
+import torch
+
+
+class Plain:
+    rank, world_size, is_main, device, stepped = 0, 1, True, torch.device("cpu"), True
+
+    def __init__(self, **settings):
+        self.step = 0
+
+    def prepare(self, *objects):
+        return objects[0] if len(objects) == 1 else objects
+
+    def epochs(self, n):
+        return range(n)
+
+    def backward(self, loss, count=None, retain_graph=False):
+        loss.backward(retain_graph=retain_graph)
+
+    def gather(self, x):
+        return x
+
+    def mean(self, value, count=None):
+        return value.detach() if isinstance(value, torch.Tensor) else value
+
+    def clip_grad_norm_(self, parameters, max_norm):
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def state_dict(self, model):
+        return model.state_dict()

@@ -1,0 +1,117 @@
+"""Starts real `potluck` processes, and makes sure that none outlives its test."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parent.parent
+EXAMPLES = TESTS.parent / "examples"
+
+
+class Process:
+    def __init__(self, command, cwd, env):
+        self._logs = [tempfile.NamedTemporaryFile(dir=cwd, prefix=".log-", delete=False) for _ in range(2)]  # noqa: SIM115
+        # Results are compared with the CPU's, so a developer's GPU is hidden.
+        quiet = {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1", "no_proxy": "127.0.0.1"}
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env={**os.environ, **quiet, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=self._logs[0],
+            stderr=self._logs[1],
+        )
+        for log in self._logs:
+            log.close()
+
+    @property
+    def out(self):
+        return Path(self._logs[0].name).read_text(encoding="utf-8")
+
+    @property
+    def err(self):
+        return Path(self._logs[1].name).read_text(encoding="utf-8")
+
+    def wait_for(self, text, times=1):
+        wait_until(lambda: (self.out + self.err).count(text) >= times or self.popen.poll() is not None)
+        assert (self.out + self.err).count(text) >= times, self.err
+        return self
+
+    def succeeds(self):
+        assert self.popen.wait(280) == 0, self.err
+        return self
+
+    def fails(self):
+        assert self.popen.wait(120) != 0, self.out + self.err
+        return self
+
+    def error(self):
+        """Its one error message, which must be a single line with no traceback before it."""
+        lines = self.fails().err.splitlines()
+        assert "Traceback" not in self.err, self.err
+        assert [line for line in lines if line.startswith("potluck: error: ")] == lines[-1:] != [], self.err
+        return lines[-1]
+
+    def kill(self):
+        if self.popen.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self.popen.pid).children(recursive=True):
+                    child.kill()
+            self.popen.kill()
+            self.popen.wait()
+
+
+class Shell:
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+
+    def python(self, *arguments, env=None):
+        self._started.append(Process([sys.executable, *arguments], self.folder, env))
+        return self._started[-1]
+
+    def potluck(self, *arguments, env=None):
+        return self.python("-m", "potluck", *arguments, env=env)
+
+    def script(self, source, name="script.py"):
+        (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")
+        return name
+
+    def relay(self, port=0):
+        return self.potluck("relay", "--listen", f"127.0.0.1:{port}").wait_for("\n").out.split()[-1]
+
+    def host(self, *arguments):
+        """The host, on loopback, and its invite."""
+        where = [] if "--relay" in arguments else ["--listen", "127.0.0.1:0"]
+        host = self.potluck("host", "--cpu", *where, *arguments, env={"OMP_NUM_THREADS": "1"})
+        return host, host.wait_for("potluck join ").out.split()[2]
+
+    def join(self, invite, *arguments):
+        return self.potluck("join", invite, "--cpu", *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

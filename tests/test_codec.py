@@ -1,0 +1,52 @@
+"""Compression of one rank's gradients."""
+
+import torch
+
+from potluck import wire
+from potluck.strategies.codec import Encoder, decode
+
+
+def round_trip(encoder, gradient, is_embedding=False):
+    message = wire.encode(encoder.encode({0: gradient}, {0} if is_embedding else set()))
+    return decode([wire.decode(message)[0]], gradient), len(message)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_a_low_rank_gradient_arrives_nearly_whole_in_a_small_message():
+    gradient = noise(768, 20) @ noise(20, 768, seed=1)
+    received, size = round_trip(Encoder(), gradient)
+    assert (received - gradient).norm() < 0.02 * gradient.norm()
+    assert size < gradient.nbytes / 45
+
+
+def test_what_is_missed_is_sent_later():
+    encoder, gradient = Encoder(), noise(160, 16, 3, 3)
+    received = [round_trip(encoder, gradient)[0] for _ in range(60)]
+    assert (received[0] - gradient).norm() > 0.6 * gradient.norm()
+    assert (sum(received) / 60 - gradient).norm() < 0.06 * gradient.norm()
+
+
+def test_a_spike_is_not_replayed():
+    encoder = Encoder()
+    round_trip(encoder, 1000 * noise(256, 256))
+    received, _ = round_trip(encoder, calm := noise(256, 256, seed=1))
+    assert received.norm() < calm.norm()
+
+
+def test_an_embedding_sends_the_rows_that_were_used():
+    gradient = torch.zeros(30000, 128)
+    gradient[[5, 29999]] = noise(2, 128)
+    received, size = round_trip(Encoder(), gradient, is_embedding=True)
+    assert torch.equal(received, gradient.bfloat16().float())
+    assert size < 700
+    assert torch.equal(round_trip(Encoder(), gradient.to_sparse(1))[0].to_dense(), received)
+
+
+def test_zero_and_infinite_gradients_leave_the_encoder_sound():
+    encoder, gradient = Encoder(), noise(128, 4) @ noise(4, 128)
+    assert not round_trip(encoder, torch.zeros(128, 128))[0].any()
+    assert encoder.encode({0: gradient * torch.inf}, set()) is None
+    assert (round_trip(encoder, gradient)[0] - gradient).norm() < 0.02 * gradient.norm()

@@ -1,0 +1,81 @@
+"""The same loops on every arrangement of ranks, in float64, against plain PyTorch."""
+
+import pytest
+import torch
+from scenarios import like_plain
+from scenarios.runner import NOT_ON_THE_FAKE_DEVICE, SCENARIOS, play, scenarios_in
+from support.plain import Plain
+from support.processes import TESTS, Shell, free_port
+from torch.utils._pytree import tree_flatten
+
+RUNNER = TESTS / "scenarios" / "runner.py"
+
+
+def launch(*options):
+    return lambda shell: shell.potluck("launch", "--cpu", *options, RUNNER, "cpu").succeeds()
+
+
+def on_fake_device(*options):
+    return lambda shell: shell.potluck("launch", *options, RUNNER, "fake").succeeds()
+
+
+def torchrun(shell):
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
+    shell.python("-m", "torch.distributed.run", "--nproc-per-node", 2, *address, RUNNER, "cpu").succeeds()
+
+
+def pool(*joiners, shares):
+    def start(shell):
+        options = "--relay", shell.relay(), "--machines", 1 + len(joiners), "--shares", shares
+        host, invite = shell.host(*options, RUNNER, "cpu")
+        for machine in [*(shell.join(invite, "--virtual", ranks, RUNNER, "cpu") for ranks in joiners), host]:
+            machine.succeeds()
+
+    return start
+
+
+ARRANGEMENTS = {
+    "1 rank": (1, launch()),
+    "2 ranks": (2, launch("--virtual", 2, "--shares", "3,1")),
+    "3 ranks": (3, launch("--devices", 3, "--shares", "1,2,4")),
+    "4 ranks": (4, launch("--virtual", 4, "--shares", "3,1,2,1")),
+    "torchrun": (2, torchrun),
+    "pool of 2": (2, pool(1, shares="3,1")),
+    "pool of 3 machines with 4 ranks": (4, pool(1, 2, shares="2,2,3")),
+    "1 fake device": (1, on_fake_device("--virtual", 1)),
+    "2 fake devices": (2, on_fake_device("--virtual", 2, "--shares", "3,1")),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ARRANGEMENTS]
+)
+def played(request, tmp_path_factory):
+    """The arrangement's name, and each rank's results."""
+    world_size, start = ARRANGEMENTS[request.param]
+    with Shell(tmp_path_factory.mktemp("loops")) as shell:
+        start(shell)
+    assert len(list(shell.folder.glob("rank*.pt"))) == world_size
+    return request.param, [torch.load(shell.folder / f"rank{rank}.pt") for rank in range(world_size)]
+
+
+def assert_within(actual, expected, tolerance):
+    (actual, shape), (expected, expected_shape) = tree_flatten(actual), tree_flatten(expected)
+    assert shape == expected_shape
+    for mine, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, torch.Tensor | float):
+            torch.testing.assert_close(mine, theirs, atol=tolerance, rtol=0)
+        else:
+            assert mine == theirs
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(played, name):
+    arrangement, ranks = played
+    if "fake" in arrangement and name in NOT_ON_THE_FAKE_DEVICE:
+        pytest.skip("the fake device cannot do this")
+    for outcome, result in (results[name] for results in ranks):
+        assert outcome == "returned", result
+        assert_within(result, ranks[0][name][1], 0)
+    if name in scenarios_in(like_plain):
+        assert_within(ranks[0][name][1], play(name, Plain), 1e-12)
