@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from support.processes import wait_until
+from support.processes import free_port, wait_until
 
 from potluck.errors import PotluckError
 from potluck.launch import job
@@ -166,7 +166,8 @@ def test_no_worker_outlives_the_launcher(shell, name):
 
 @pytest.mark.parametrize("options", [[], ["--pool"]])
 def test_the_demo_learns(shell, options):
-    lines = shell.potluck("demo", *options).succeeds().out.splitlines()
+    dead_proxy = {"https_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
+    lines = shell.potluck("demo", *options, env=dead_proxy).succeeds().out.splitlines()
     first, last = map(float, re.fullmatch(r"loss (\S+) -> (\S+)", lines[-1]).groups())
     assert "2 ranks" in lines[0]
     assert last < first - 2

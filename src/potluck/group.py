@@ -63,7 +63,7 @@ class Meeting:
     def wait(self) -> list[tuple[int, bytes]]:
         """Each rank's message: its length, and as much of it as fits on a card."""
         self._pending.wait()
-        cards = [_CARD.unpack(card.numpy()) for card in self._cards]
+        cards = [_CARD.unpack(card.numpy().data) for card in self._cards]
         if any(card[0] != cards[0][0] for card in cards):
             raise PotluckError(_explain_parting(cards))
         return [(length, inline[:length]) for _, _, length, inline in cards]

@@ -12,7 +12,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     if flat.numel() < 2:
         # One element counts as contiguous at any stride, but `view` insists on a stride of 1.
         flat = torch.empty(flat.numel(), dtype=flat.dtype).copy_(flat)
-    return memoryview(flat.view(torch.uint8).numpy())
+    return flat.view(torch.uint8).numpy().data
 
 
 def tensor_from(raw: bytes | bytearray | memoryview, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:

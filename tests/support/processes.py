@@ -20,7 +20,7 @@ class Process:
     def __init__(self, command, cwd, env):
         self._logs = [tempfile.NamedTemporaryFile(dir=cwd, prefix=".log-", delete=False) for _ in range(2)]  # noqa: SIM115
         # Results are compared with the CPU's, so a developer's GPU is hidden.
-        quiet = {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1", "no_proxy": "127.0.0.1"}
+        quiet = {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1"}
         self.popen = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,

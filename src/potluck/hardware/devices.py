@@ -41,7 +41,7 @@ def describe(device: torch.device) -> DeviceFacts:
         gpu = torch.xpu.get_device_properties(device)
         bf16 = torch.xpu.is_bf16_supported(including_emulation=False)
         return DeviceFacts("xpu", gpu.name, native_bf16=bf16, native_fp16=gpu.has_fp16)
-    dtypes = getattr(torch.get_device_module(device), "get_amp_supported_dtype", list)()
+    dtypes: list[torch.dtype] = getattr(torch.get_device_module(device), "get_amp_supported_dtype", list)()
     return DeviceFacts(device.type, str(device), native_bf16=torch.bfloat16 in dtypes, native_fp16=torch.half in dtypes)
 
 

@@ -148,7 +148,7 @@ class PoolGroup(dist.ProcessGroup):
             self._send_to_all(header, tensor)
         return self._later(lambda: self._me == root or tensor.copy_(self._receive(root, header, tensor)), tensors)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:
         (tensor,), (parts,) = inputs, outputs
         header = self._header("all_gather", tensor)
         self._send_to_all(header, tensor)
@@ -168,8 +168,8 @@ class PoolGroup(dist.ProcessGroup):
         return self.reduce_scatter([output], [tensor.reshape(len(self._ranks), -1).unbind()], opts)
 
     # The same two, under the names that earlier versions of torch call.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
+    _allgather_base = all_gather_single  # type: ignore[assignment, unused-ignore]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment, unused-ignore]
 
     def reduce(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
         (tensor,) = tensors
@@ -195,7 +195,7 @@ class PoolGroup(dist.ProcessGroup):
             self._send(other, _reshaped(header, inputs[0][other]), inputs[0][other])
         return self._later(lambda: output.copy_(inputs[0][root]), outputs)
 
-    def barrier(self, opts: Any = None) -> _Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> _Work:
         nothing = torch.empty(0, dtype=torch.uint8)
         header = self._header("barrier", nothing)
         self._send_to_all(header, nothing)

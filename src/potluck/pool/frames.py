@@ -68,7 +68,7 @@ class FrameParser:
 
     def feed(self, data: bytes) -> list[Frame]:
         self._buffer += data
-        frames = []
+        frames: list[Frame] = []
         while True:
             self._header = self._header or self._take_header()
             if self._header is None or len(self._buffer) < self._header.payload_size:

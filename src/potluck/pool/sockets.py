@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.asyncio.server import Server, ServerConnection, serve
@@ -30,7 +31,9 @@ _OPTIONS: dict[str, Any] = {
 
 async def dial(url: str, *, ping: bool = False) -> ClientConnection:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None}
-    return await connect(url, **options)
+    # A proxy that the environment names is honoured, but it cannot reach this machine's loopback.
+    is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
+    return await connect(url, proxy=None if is_local else True, **options)
 
 
 async def listen(handler: Callable[[ServerConnection], Awaitable[None]], host: str, port: int) -> Server:
