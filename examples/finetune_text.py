@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--test", required=True, help="a CSV to measure accuracy on")
     add("--epochs", type=positive(int), default=2, help="default: %(default)s")
     add("--batch", type=positive(int), default=32, help="over all devices together (default: %(default)s)")
-    add("--lr", type=positive(float), default=5e-5, help="default: %(default)s; small models like 3e-4")
+    add("--lr", type=positive(float), default=3e-5, help="default: %(default)s; small models like 3e-4")
     add("--out", help="a folder for the trained model")
     add("--max-length", type=positive(int), default=256, help="cut longer texts (default: %(default)s tokens)")
     add("--seed", type=int, default=0)
@@ -110,7 +110,8 @@ def make_optimizer(model: Any, lr: float) -> torch.optim.Optimizer:
     body = set(model.base_model.parameters())
     head = [parameter for parameter in model.parameters() if parameter not in body]
     groups = [{"params": list(model.base_model.parameters())}, {"params": head, "lr": max(lr, HEAD_LR)}]
-    return torch.optim.AdamW(groups, lr=lr)
+    # A short memory for the second moment damps the loss spikes that ALBERT is prone to.
+    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=1e-6)
 
 
 def train(run: potluck.Run, model: Any, loader: DataLoader, lr: float, epochs: int) -> None:
