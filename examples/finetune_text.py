@@ -11,7 +11,6 @@ import argparse
 import math
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -116,21 +115,20 @@ def make_optimizer(model: Any, lr: float) -> torch.optim.Optimizer:
 
 def train(run: potluck.Run, model: Any, loader: DataLoader, lr: float, epochs: int) -> None:
     optimizer = make_optimizer(model, lr)
-    steps = epochs * len(loader)
+    steps = epochs * math.ceil(len(loader) / run.accumulate)
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, int(WARM_UP * steps), steps)
     model, optimizer, loader, scheduler = run.prepare(model, optimizer, loader, scheduler)
     model.train()
-    started = time.monotonic()
-    for epoch in run.epochs(epochs):
-        for number, batch in enumerate(loader, start=epoch * len(loader) + 1):
+    for _ in run.epochs(epochs):
+        for batch in loader:
             loss = model(**batch).loss
             run.backward(loss)
             run.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-            if number % 25 == 0 or number in (1, steps):
-                run.print(f"batch {number}/{steps}  loss {run.mean(loss):.3f}  {time.monotonic() - started:.0f} s")
+            if run.stepped and (run.step % 25 == 0 or run.step == 1):
+                run.log({"loss": round(run.mean(loss.item()), 4)})
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import potluck
 from potluck import wire
 from potluck.data import fingerprint, tree
+from potluck.data.cursor import Bookmark
 from potluck.data.dealer import Deal
 from potluck.data.shares import cut, span
 
@@ -40,7 +41,7 @@ class Replay:
 def test_every_sample_is_dealt_once_and_all_ranks_loop_equally_often(batches, parts, lead):
     messages, joined = [], [[] for _ in batches]
     for rank in range(len(parts)):
-        deal = Deal(batches if rank == 0 else [], Replay(rank, len(parts), messages), parts, lead)
+        deal = Deal(batches if rank == 0 else [], Replay(rank, len(parts), messages), parts, lead, Bookmark({}, []))
         hands = [(indices, deal.next_share()) for indices in deal.start(whole=False)]
         assert [share.is_last for _, share in hands] == [number == len(batches) - 1 for number in range(len(batches))]
         for whole, (indices, share) in zip(joined, hands, strict=True):

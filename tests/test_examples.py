@@ -54,3 +54,7 @@ def test_finetuning_in_a_pool_saves_a_model_that_opens(shell, tiny_task):
 def test_a_bad_csv_gets_one_message(shell, tiny_task):
     (shell.folder / "data.csv").write_text("text,label\napple,fruit\ncat,\n")
     assert "data.csv: line 3 has no label" in shell.potluck("launch", "--cpu", *tiny_task).error()
+
+
+def test_finetuning_passes_the_check(shell, tiny_task):
+    assert shell.potluck("check", "--cpu", *tiny_task).succeeds().out.startswith("OK: 4 step(s)")

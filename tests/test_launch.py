@@ -7,12 +7,11 @@ import sys
 
 import psutil
 import pytest
-from support.processes import free_port, wait_until
+from support.processes import free_port, posix_only, wait_until
 
 from potluck.errors import PotluckError
 from potluck.launch import job
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 START = """
 import sys, torch, potluck
 from scenarios.parts import *
@@ -35,6 +34,13 @@ def launch(shell, source, *options):
         (["--virtual", 2, "--shares", "1,0", "script.py"], "above zero"),
         (["--virtual", 0, "script.py"], "1 or more"),
         (["--virtual", 2, "--devices", 2, "script.py"], "exclude each other"),
+        (["--memory", "2", "script.py"], "a size with its unit"),
+        (["--virtual", 2, "--speeds", "1", "script.py"], "--speeds has 1 number for 2 devices"),
+        (["--virtual", 2, "--link", "fast", "script.py"], "such as 20mbit,80ms"),
+        (["--cpu", "--link", "20mbit", "script.py"], "Add --virtual 2"),
+        (["--nodes", 2, "script.py"], "needs --node-rank"),
+        (["--nodes", 2, "--node-rank", 2, "script.py"], "from 0 to 1"),
+        (["--log-to", "tensorbord", "script.py"], "Did you mean tensorboard"),
         (["--precision", "fp8", "script.py"], "--precision is 'fp8'; use one of fp32"),
     ],
 )
@@ -117,6 +123,18 @@ def test_one_ranks_exception_is_shown_once_and_last(shell):
     ("source", "message"),
     [
         ("if run.is_main: run.mean(1.0)", r"rank 0 reached run.mean \(script.py:7\); rank 1 reached the end"),
+        (
+            "if run.is_main: run.save('saved')\nfor b in loader: pass",
+            r"rank 0 reached run.save \(script.py:7\); rank 1 reached the start of a loader's batches \(script.py:8\)",
+        ),
+        (
+            "if run.is_main: torch.distributed.barrier()\nrun.mean(1.0)",
+            r"rank 0 reached dist.barrier \(script.py:7\); rank 1 reached run.mean \(script.py:8\)",
+        ),
+        (
+            "if run.rank: torch.distributed.all_reduce(torch.ones(1))\nelse: torch.distributed.barrier()",
+            r"rank 0 reached dist.barrier \(script.py:8\); rank 1 reached dist.all_reduce \(script.py:7\)",
+        ),
         ("for b in loader: squared_error(model, b).backward(); optimizer.step()", r"Call run.backward\(loss\)"),
         (
             "class Mine(torch.utils.data.IterableDataset):\n"
@@ -133,6 +151,24 @@ def test_ranks_that_part_ways_get_one_message(shell, source, message):
 def test_a_rank_that_never_makes_a_run_hangs_nobody(shell):
     source = "import os, potluck\nif os.environ['RANK'] == '0': potluck.Run()"
     assert "ended on rank 1 without calling potluck.Run()" in launch(shell, source).error()
+
+
+@pytest.mark.parametrize("options", [[], ["--link", "1gbit"]])
+def test_a_slow_rank_is_reported_and_not_killed(shell, options):
+    source = START + "import os, time\nwhile run.rank and not os.path.exists('go'): time.sleep(0.1)\nrun.mean(1.0)"
+    process = launch(shell, source, *options).wait_for("The run goes on.")
+    (shell.folder / "go").touch()
+    report = r"rank 0: waiting for \d+ s in run.mean \(script.py:9\) for rank 1, which is at script.py:8"
+    assert re.search(report, process.succeeds().err)
+
+
+@posix_only
+def test_ctrl_c_lets_the_script_clean_up_once(shell):
+    source = "import time\ntry:\n print('up'); time.sleep(200)\nfinally:\n time.sleep(0.5); print('tidy')"
+    process = launch(shell, source).wait_for("up", times=2)
+    process.press_ctrl_c()
+    assert process.fails().out.count("tidy") == 2
+    assert (process.err, process.popen.returncode) == ("potluck: interrupted.\n", 130)
 
 
 def test_an_exit_status_is_passed_on(shell):
@@ -171,3 +207,25 @@ def test_the_demo_learns(shell, options):
     first, last = map(float, re.fullmatch(r"loss (\S+) -> (\S+)", lines[-1]).groups())
     assert "2 ranks" in lines[0]
     assert last < first - 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_ranks_exit_cleanly_when_gloos_threads_lag(shell):
+    """torch may keep the group alive to the end. Its threads then must have nothing of Python's left to free."""
+    source = """
+        import gc, os, sys, torch, potluck.run
+        from pathlib import Path
+        from potluck.place import Place
+        gc.freeze()
+        for attempt in range(10):
+            for rank in range(3):
+                if not os.fork():
+                    os.environ.update(Place(rank, 3, rank, 3, True, store_file=f"store-{attempt}").as_environment())
+                    run, kept = potluck.Run(), torch.distributed.group.WORLD
+                    for thread in Path("/proc/self/task").iterdir():
+                        if "runloop" in (thread / "comm").read_text():
+                            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+                    sys.exit()
+            assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
+    """
+    shell.python(shell.script(source), env={"GLOO_SOCKET_IFNAME": "lo"}).succeeds()

@@ -83,9 +83,12 @@ def test_a_prepared_model_still_copies_pickles_and_shows_its_signature():
     )
 
 
-def test_a_compiled_model_trains_in_half():
+@pytest.mark.parametrize("prepared_first", [False, True])
+def test_a_compiled_model_trains_in_half(prepared_first):
     run, plain = potluck.Run(precision="fp16-forced"), mlp()
-    model = run.prepare(torch.compile(plain, backend="aot_eager"))
+    model = run.prepare(torch.compile(run.prepare(plain) if prepared_first else plain, backend="aot_eager"))
+    output = model(torch.ones(2, 4))
+    assert torch.equal(output, output.half().float())
     run.backward(model(torch.ones(2, 4)).mean() * 0.1)
     assert plain[2].bias.grad.tolist() == pytest.approx([0.05, 0.05], rel=0.01)
 

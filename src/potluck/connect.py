@@ -2,74 +2,140 @@
 
 import atexit
 import os
+import socket
 import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from potluck.errors import PotluckError, say
+from potluck import lifeline, network
+from potluck.errors import Notes, PotluckError, say
 from potluck.group import Group
 from potluck.place import Place
+from potluck.watchdog import END, Board, StoreBoard, Watchdog
 
 # A slow rank is no fault, and a dead one closes its sockets, so collectives have no useful deadline.
 _PATIENCE = timedelta(days=20)
+_COORDINATOR_SECONDS = 300
 
 
-def connect(place: Place, device: torch.device) -> Group:
-    if dist.is_available() and dist.is_initialized():
-        carries_cpu = any(name in dist.get_backend() for name in ("gloo", "potluck"))
-        group = Group(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
-    elif place.world_size == 1:
+@dataclass
+class _Ending:
+    """torch has one default group in a process, however many Runs it has, and so it has one end."""
+
+    group: Group
+    watchdog: Watchdog
+    is_ours: bool
+    owner: int = field(default_factory=os.getpid)
+    last_words: list[Callable[[], None]] = field(default_factory=list)
+
+
+_ending: _Ending | None = None
+
+
+def connect(place: Place, device: torch.device, notes: Notes) -> Group:
+    global _ending
+    is_ours = not (dist.is_available() and dist.is_initialized())
+    if is_ours and place.world_size == 1:
         return Group()
-    else:
-        _open_default_group(place)
-        group = Group(dist.group.WORLD)
-        atexit.register(_close, group, os.getpid())
-    backends = set(group.meet_json("potluck.Run()", _direct_backend(place, device)))
-    if len(backends) == 1 and None not in backends:
-        group.direct = dist.new_group(backend=backends.pop(), timeout=_PATIENCE)
+    board = _open_default_group(place) if is_ours else None
+    carries_cpu = any(name in dist.get_backend() for name in ("gloo", "potluck"))
+    group = Group(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
+    if _ending is None:
+        board = board or StoreBoard(dist.distributed_c10d._get_default_store(), group.rank)
+        _ending = _Ending(group, Watchdog(board, group.rank, group.size), is_ours)
+        atexit.register(meet_at_end, _ending)
+    backends, cards = zip(*group.meet_json("potluck.Run()", _direct_backend(place, device)), strict=True)
+    if len(set(backends)) == 1 and None not in backends:
+        if len(set(cards)) == len(cards):
+            group.direct = dist.new_group(backend=backends[0], timeout=_PATIENCE)
+        else:
+            notes.once(f"some ranks share a GPU, which {backends[0]} refuses, so they all talk over Gloo.")
     return group
 
 
-def _open_default_group(place: Place) -> None:
+def at_clean_end(group: Group, last_words: Callable[[], None]) -> None:
+    """Have this called, on all ranks together, if they all reach the end of the script."""
+    if _ending is not None and group.size > 1:
+        _ending.last_words.append(last_words)
+    else:
+        owner = os.getpid()
+        atexit.register(lambda: last_words() if os.getpid() == owner and not _has_crashed() else None)
+
+
+def _open_default_group(place: Place) -> Board | None:
     if not dist.is_available():
         raise PotluckError("this build of PyTorch has no torch.distributed. Install an official one, or use 1 device.")
     if place.pool_port is not None:
         from potluck.pool.backend import join_process_group
 
-        join_process_group(place)
-        return
+        return join_process_group(place)
+    if place.store_file is None and not lifeline.is_held():
+        _find_coordinator(place, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     # Gloo comes first, so that the ranks can compare devices before they commit to NCCL.
     store = dist.FileStore(place.store_file, place.world_size) if place.store_file else None
     dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.world_size, timeout=_PATIENCE)
-
-
-def _direct_backend(place: Place, device: torch.device) -> str | None:
-    """The backend that could carry this rank's device tensors. NCCL refuses two ranks on one GPU."""
-    if device.type == "cpu" or place.pool_port is not None or place.virtual:
-        return None
-    if place.local_size > torch.get_device_module(device).device_count():
-        return None
-    if device.type == "cuda" and dist.is_nccl_available():
-        return "nccl"
-    if device.type == "xpu" and dist.is_xccl_available():
-        return "xccl"
     return None
 
 
-def _close(group: Group, owner: int) -> None:
+def _find_coordinator(place: Place, host: str, port: int) -> None:
+    """Under torchrun's or SLURM's variables. torch itself would wait in silence."""
+    notes, started = Notes(speaks=place.local_rank == 0 or place.rank == 1), time.monotonic()
+    # torchrun's own agents have met there already.
+    while place.rank > 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        try:
+            socket.create_connection((host, port), timeout=2).close()
+            break
+        except OSError as error:
+            problem = f"cannot reach the coordinator at {host}:{port} ({error.strerror or 'no answer'})"
+        if time.monotonic() - started > _COORDINATOR_SECONDS:
+            raise PotluckError(f"{problem}. Check MASTER_ADDR and MASTER_PORT, and that rank 0 is running.")
+        if time.monotonic() - started > 3:
+            notes.once(f"{problem}; trying for up to {_COORDINATOR_SECONDS} s. Is rank 0 running there?")
+        time.sleep(0.1)
+    address = network.address_towards(host)
+    if address and not network.is_loopback(address) and (interface := network.interface_with(address)):
+        os.environ.setdefault(network.GLOO_INTERFACE, interface)
+
+
+def _direct_backend(place: Place, device: torch.device) -> tuple[str | None, str]:
+    """The backend that could carry this rank's device tensors, and which physical card it has."""
+    if device.type not in ("cuda", "xpu") or place.pool_port is not None or place.virtual:
+        return None, ""
+    card = torch.get_device_module(device).get_device_properties(device)
+    identity = f"{socket.gethostname()} {getattr(card, 'uuid', device.index)}"
+    if device.type == "cuda":
+        return "nccl" if dist.is_nccl_available() else None, identity
+    return "xccl" if dist.is_xccl_available() else None, identity
+
+
+def _has_crashed() -> bool:
+    return getattr(sys, "last_value", None) is not None
+
+
+def meet_at_end(ending: _Ending) -> None:
     """Wait for the other ranks, so that one which still expects this rank is told, not left hanging."""
-    crashed = getattr(sys, "last_value", None) is not None
-    if os.getpid() != owner or crashed or not dist.is_initialized():
+    if os.getpid() != ending.owner:
         return
     try:
-        group.meet("the end of the script")
+        if _has_crashed() or not dist.is_initialized():
+            return
+        ending.group.meet(END)
+        for last_words in ending.last_words:
+            last_words()
     except PotluckError as error:
         # The rank that is still working reports this, with an exit status that an exit handler cannot set.
-        if "POTLUCK_PLACE" not in os.environ and group.rank == 0:
+        if not lifeline.is_held() and ending.group.rank == 0:
             say(str(error))
         return
-    dist.destroy_process_group()
+    finally:
+        ending.watchdog.stop()
+    if ending.is_ours:
+        dist.destroy_process_group()
     # Gloo's threads must stop before the interpreter does.
-    group.host = group.direct = None
+    ending.last_words.clear()
+    ending.group.host = ending.group.direct = None

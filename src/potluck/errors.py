@@ -2,7 +2,7 @@
 
 import os
 import sys
-from types import FrameType
+from types import FrameType, TracebackType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (
@@ -55,3 +55,36 @@ def users_line(frame: FrameType | None) -> str:
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def as_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"
+
+
+def advice_on(error: BaseException) -> str | None:
+    """What to change, for a failure whose own message does not say."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    if not is_torchs and not isinstance(error, MemoryError):
+        return None
+    return (
+        "out of memory. Halve the loader's batch_size and double --accumulate, which keeps a step's size; or use "
+        "--precision auto, activation checkpointing or more devices, or lower this device's part with --shares."
+    )
+
+
+def advise_on_uncaught_errors() -> None:
+    """Under a launcher, the worker does this itself."""
+    earlier = sys.excepthook
+
+    def advise(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        earlier(kind, error, trace)
+        if advice := advice_on(error):
+            say(advice)
+
+    if getattr(earlier, "__module__", None) != __name__:
+        sys.excepthook = advise

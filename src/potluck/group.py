@@ -8,7 +8,10 @@ where. Cards always match in size, so ranks that have parted ways are named at o
 import json
 import struct
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,16 +23,36 @@ from potluck.tensor_bytes import bytes_of
 _INLINE = 384
 _CARD = struct.Struct(f"<48s72sQ{_INLINE}s")
 _LENGTH = struct.Struct("<Q")
+# If one of Gloo's threads frees a collective, it needs Python's lock, and aborts a process that is just exiting.
+# So the last few meetings, with which every run ends, are kept here.
+_LATEST_MEETINGS: deque[Any] = deque(maxlen=8)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
+@dataclass
+class Usage:
+    """What this rank has spent on collectives."""
+
+    waited: float = 0.0
+    sent: int = 0
+    #: Called before each one starts, on a device that is slowed on purpose.
+    pace: Callable[[], None] | None = None
+
+    def sending(self, size: int) -> "Usage":
+        if self.pace is not None:
+            self.pace()
+        self.sent += size
+        return self
+
+
 class Pending:
     """A collective under way."""
 
-    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
+    def __init__(self, work: Any, usage: Usage | None = None, then: Callable[[], object] | None = None) -> None:
+        self._usage = usage
         self._work = work
         self._then = then
 
@@ -40,12 +63,15 @@ class Pending:
         work, self._work = self._work, None
         if work is None:
             return
+        started = time.perf_counter()
         try:
             work.wait()
         except PotluckError:
             raise
         except RuntimeError as error:
             raise PeerLostError(f"lost contact with another rank: {str(error).splitlines()[0]}") from error
+        if self._usage is not None:
+            self._usage.waited += time.perf_counter() - started
         if self._then is not None:
             self._then()
 
@@ -65,14 +91,15 @@ class Meeting:
         self._pending.wait()
         cards = [_CARD.unpack(card.numpy().data) for card in self._cards]
         if any(card[0] != cards[0][0] for card in cards):
-            raise PotluckError(_explain_parting(cards))
+            calls = [[field.rstrip(b"\0").decode(errors="replace") for field in card[:2]] for card in cards]
+            raise PotluckError(explain_parting(calls))
         return [(length, inline[:length]) for _, _, length, inline in cards]
 
 
-def _explain_parting(cards: list[tuple[Any, ...]]) -> str:
+def explain_parting(calls: Sequence[Sequence[str]]) -> str:
+    """`calls` holds each rank's call and its line."""
     doing: dict[str, list[int]] = {}
-    for rank, card in enumerate(cards):
-        label, line = (field.rstrip(b"\0").decode(errors="replace") for field in card[:2])
+    for rank, (label, line) in enumerate(calls):
         doing.setdefault(f"{label} ({line})" if line else label, []).append(rank)
     places = "; ".join(f"{name_ranks(ranks)} reached {place}" for place, ranks in doing.items())
     return (
@@ -87,6 +114,7 @@ class Group:
     def __init__(self, host: Any = None) -> None:
         self.host = host
         self.direct: Any = None
+        self.usage = Usage()
         self.rank: int = host.rank() if host is not None else 0
         self.size: int = host.size() if host is not None else 1
 
@@ -96,7 +124,9 @@ class Group:
         if self.size == 1:
             return Meeting(Pending(None), [mine])
         cards = [torch.empty_like(mine) for _ in range(self.size)]
-        return Meeting(Pending(self.host.allgather([cards], [mine])), cards)
+        usage = self.usage.sending(_CARD.size)
+        _LATEST_MEETINGS.append(work := self.host.allgather([cards], [mine]))
+        return Meeting(Pending(work, usage), cards)
 
     def meet(self, label: str, message: bytes = b"") -> list[bytes]:
         """Every rank's message. One round if all are short, else two."""
@@ -128,23 +158,25 @@ class Group:
     def all_reduce(self, tensor: torch.Tensor) -> Pending:
         """Start summing a contiguous tensor in place."""
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        return self._start(real, lambda group, staged: group.allreduce([staged]))
+        return self._start(real, real.nbytes, lambda group, staged: group.allreduce([staged]))
 
     def broadcast(self, tensor: torch.Tensor) -> Pending:
         """Start copying rank 0's values into a contiguous tensor."""
         options = dist.BroadcastOptions()
         options.rootRank = 0
-        return self._start(tensor, lambda group, staged: group.broadcast([staged], options))
+        size = tensor.nbytes if self.rank == 0 else 0
+        return self._start(tensor, size, lambda group, staged: group.broadcast([staged], options))
 
-    def _start(self, tensor: torch.Tensor, call: Callable[[Any, torch.Tensor], Any]) -> Pending:
+    def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Pending:
         if self.size == 1:
             return Pending(None)
+        usage = self.usage.sending(size)
         if tensor.device.type == "cpu":
-            return Pending(call(self.host, tensor))
+            return Pending(call(self.host, tensor), usage)
         if self.direct is not None:
-            return Pending(call(self.direct, tensor))
+            return Pending(call(self.direct, tensor), usage)
         staged = tensor.cpu()
-        return Pending(call(self.host, staged), lambda: tensor.copy_(staged))
+        return Pending(call(self.host, staged), usage, lambda: tensor.copy_(staged))
 
     def _complete(self, starts: list[tuple[int, bytes]], message: bytes, sent: int) -> list[bytes]:
         longest = max(length for length, _ in starts)
@@ -156,5 +188,6 @@ class Group:
     def _gather_padded(self, message: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in range(self.size)]
-        Pending(self.host.allgather([parts], [mine])).wait()
+        usage = self.usage.sending(size)
+        Pending(self.host.allgather([parts], [mine]), usage).wait()
         return [bytes(bytes_of(part)) for part in parts]

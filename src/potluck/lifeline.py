@@ -6,9 +6,14 @@ import os
 import socket
 import threading
 
+import psutil
+
 VARIABLE = "POTLUCK_LIFELINE"
-#: What a worker can report: it has made a Run; it failed; it failed only because another rank did.
-RUNNING, FAILED, BEREFT = "running", "failed", "bereft"
+#: What a worker can report: it has made a Run, and that Run will save when it gets a signal.
+RUNNING, SAVES = "running", "saves"
+#: How it can end: it failed; it failed only because another rank did; it was asked to stop.
+FAILED, BEREFT, STOPPED = "failed", "bereft", "stopped"
+SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."
 
 _line: socket.socket | None = None
 
@@ -21,6 +26,10 @@ def hold() -> None:
     threading.Thread(target=_exit_when_broken, args=(_line,), name="potluck-lifeline", daemon=True).start()
 
 
+def is_held() -> bool:
+    return _line is not None
+
+
 def tell(kind: str, text: str = "", status: int = 1) -> None:
     """Does nothing in a process that no launcher started."""
     if _line is not None:
@@ -31,4 +40,8 @@ def tell(kind: str, text: str = "", status: int = 1) -> None:
 def _exit_when_broken(line: socket.socket) -> None:
     with contextlib.suppress(OSError):
         line.recv(1)
+    # Such as DataLoader workers, which would take seconds to notice.
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process().children(recursive=True):
+            child.kill()
     os._exit(1)

@@ -1,4 +1,4 @@
-"""Where a process stands in a run: told by `potluck launch`, by torchrun, or alone."""
+"""Where a process stands in a run: told by `potluck launch`, by torchrun, by SLURM, or alone."""
 
 import json
 import multiprocessing
@@ -6,6 +6,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from potluck import slurm
 from potluck.errors import PotluckError
 
 VARIABLE = "POTLUCK_PLACE"
@@ -20,6 +21,9 @@ class Place:
     cpu: bool = False
     #: All of this machine's ranks share its first device.
     virtual: bool = False
+    #: A cap on this device's memory in bytes, and the part of its real speed that it runs at.
+    memory: int | None = None
+    speed: float = 1.0
     shares: list[float] | None = None
     command_line: dict[str, Any] = field(default_factory=dict)
     #: The file through which one machine's ranks find each other.
@@ -50,7 +54,7 @@ def find_place() -> Place:
         return Place(**json.loads(os.environ[VARIABLE]))
     if _number("WORLD_SIZE", 1) > 1:
         return _from_torchrun()
-    return Place()
+    return _from_slurm() if slurm.task_count() > 1 else Place()
 
 
 def _from_torchrun() -> Place:
@@ -64,6 +68,13 @@ def _from_torchrun() -> Place:
     if not 0 <= rank < world_size:
         raise PotluckError(f"RANK is {rank}, but with WORLD_SIZE {world_size} it must be from 0 to {world_size - 1}.")
     return Place(rank, world_size, local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1))
+
+
+def _from_slurm() -> Place:
+    for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), slurm.coordinator(), strict=True):
+        os.environ.setdefault(name, str(value))
+    local_rank = _number("SLURM_LOCALID", 0)
+    return Place(_number("SLURM_PROCID", 0), slurm.task_count(), local_rank, max(slurm.tasks_here(), local_rank + 1))
 
 
 def _number(name: str, default: int) -> int:

@@ -1,5 +1,6 @@
 """What `run.prepare` does to each kind of object."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from potluck import gates
+from potluck.checkpoint.belongings import Belongings
 from potluck.data.loader import Table
 from potluck.data.prepare import prepare_loader
-from potluck.errors import Notes, SettingError
-from potluck.hardware import placement
+from potluck.errors import SettingError
+from potluck.hardware import memory, placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
+from potluck.plain_model import uncompiled
 from potluck.step import Stepper
 from potluck.strategies import agreement
 from potluck.strategies.replicate import Replicate
@@ -25,7 +28,7 @@ class Preparer:
         strategy: Replicate,
         stepper: Stepper,
         autocast: Autocast,
-        notes: Notes,
+        belongings: Belongings,
         *,
         mixed: bool,
         spans_machines: bool,
@@ -36,11 +39,13 @@ class Preparer:
         self._strategy = strategy
         self._stepper = stepper
         self._autocast = autocast
-        self._notes = notes
+        self._belongings = belongings
         self._mixed = mixed
         self._spans_machines = spans_machines
         self._global_mean = global_mean
-        self._prepared: dict[int, tuple[Any, Any]] = {}
+        self._prepared: dict[int, Any] = {}
+        # Weak, since a script may prepare a new loader, with its workers, every epoch.
+        self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: list[Optimizer] = []
         self._widened = False
 
@@ -49,11 +54,12 @@ class Preparer:
             _refuse_unknown(item)
         # Models first, since an optimizer's state follows its parameters.
         for item in sorted(objects, key=lambda item: not isinstance(item, nn.Module)):
-            if item is not None and id(item) not in self._prepared:
-                self._prepared[id(item)] = item, self._prepare_one(item)
-            elif isinstance(item, nn.Module):
+            if isinstance(item, nn.Module):
                 self._prepare_model(item)
-        return [None if item is None else self._prepared[id(item)][1] for item in objects]
+            elif item is not None and not isinstance(item, DataLoader) and id(item) not in self._prepared:
+                self._prepared[id(item)] = item
+                self._prepare_other(item)
+        return [self._prepare_loader(item) if isinstance(item, DataLoader) else item for item in objects]
 
     def adopt_new_parameters(self) -> None:
         """Take in what `add_param_group` brought since the optimizers were prepared."""
@@ -62,25 +68,32 @@ class Preparer:
             if new:
                 self._add_loose_parameters(new)
 
-    def _prepare_one(self, item: Any) -> Any:
-        if isinstance(item, DataLoader):
-            return prepare_loader(item, self._table, self._notes, self._spans_machines)
-        if isinstance(item, nn.Module):
-            self._prepare_model(item)
-        elif isinstance(item, Optimizer):
+    def _prepare_loader(self, loader: DataLoader[Any]) -> Any:
+        prepared = self._loaders.get(id(loader))
+        if prepared is None:
+            prepared = self._loaders[id(loader)] = prepare_loader(loader, self._table, self._spans_machines)
+        return prepared
+
+    def _prepare_other(self, item: Any) -> None:
+        if isinstance(item, Optimizer):
             self._prepare_optimizer(item)
         elif gates.is_scheduler(item) and self._stepper.can_hold:
             gates.gate_scheduler(item, self._stepper)
-        return item
+        self._belongings.add(item)
 
-    def _prepare_model(self, model: nn.Module) -> None:
+    def _prepare_model(self, given: nn.Module) -> None:
+        model = uncompiled(given)
         placement.refuse_unbuilt(model)
         agreement.require_same("model", agreement.outline_model(model), self._table.group)
         self._widen(list(model.parameters()), list(model.buffers()))
         placement.move_model(model, self._table.device)
-        self._strategy.add_model(model)
-        if (self._autocast.dtype is not None or self._widened) and not AutocastForward.is_on(model):
-            AutocastForward(model, self._autocast, widen_inputs=self._widened)
+        memory.count_as_on_device([*model.parameters(), *model.buffers()])
+        with memory.on_the_host():
+            self._strategy.add_model(model)
+        if (self._autocast.dtype is not None or self._widened) and not any(map(AutocastForward.is_on, (given, model))):
+            # Outside a compiled model, where the compiler need not trace it.
+            AutocastForward(given, self._autocast, widen_inputs=self._widened)
+        self._belongings.add(model)
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
         agreement.require_same("optimizer", agreement.outline_optimizer(optimizer), self._table.group)
@@ -104,7 +117,7 @@ class Preparer:
         if widen_fp16([p for p in parameters if p.requires_grad] if keeps_frozen else parameters + buffers):
             self._widened = True
             widen_fp16(buffers)
-            self._notes.once(
+            self._table.notes.once(
                 "the model's weights were stored in fp16, where small updates round to nothing, so they are now "
                 "kept in fp32. Load the model in fp32 to start from its full values."
             )

@@ -1,29 +1,22 @@
 """`Run`: the one object that a training script talks to."""
 
 import builtins
-import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
-from potluck import lifeline
-from potluck.connect import connect
-from potluck.data import randomness, results
-from potluck.data.cursor import Cursor
-from potluck.data.loader import Table
-from potluck.errors import Notes, PotluckError, SettingError
-from potluck.hardware.autocast import Autocast
-from potluck.hardware.devices import claim_device
+from potluck.assembly import Assembly
+from potluck.data import results
+from potluck.errors import PotluckError, SettingError
 from potluck.hardware.emulation import ProductsInFp32
-from potluck.place import find_place
-from potluck.preparation import Preparer
-from potluck.settings import resolve
-from potluck.step import Stepper
-from potluck.strategies.replicate import Replicate
-from potluck.terms import agree_on_terms
+from potluck.hardware.memory import on_the_host
+from potluck.plain_model import weights_of
+from potluck.report.trackers import flatten
+from potluck.settings import folder_path
 
 _T = TypeVar("_T")
 
@@ -31,7 +24,7 @@ _T = TypeVar("_T")
 class Run:
     """This process's part in a training run: alone, under `potluck launch` or torchrun, or in a pool.
 
-    Every rank must call `prepare`, `epochs`, `backward`, `gather` and `mean` in the same order.
+    Every rank must call `prepare`, `epochs`, `backward`, `gather`, `mean`, `save` and `load` in the same order.
 
     Args:
         precision: `fp32` (the default: no autocast), `bf16`, `fp16`, or `auto` for the fastest safe one per device.
@@ -39,9 +32,17 @@ class Run:
         strategy: `replicate` (the default) or `auto`.
         sync: `exact`, `compressed` or `auto`.
         accumulate: how many loader batches make one step.
+        checkpoint_dir: a folder to save in, and to resume from when it holds a checkpoint.
+        checkpoint_every: steps between checkpoints. By default there is one after each epoch.
+        checkpoint_keep: how many checkpoints a folder keeps; 3 by default.
+        log_to: where `log` writes: any of a `.jsonl` file, `stdout` (the default), `tensorboard[:FOLDER]`,
+            `wandb[:PROJECT]` and `mlflow[:EXPERIMENT]`.
+        progress: whether to show a progress bar and a closing table. By default, only under a launcher.
 
     The command line overrules these arguments, and they overrule potluck.toml.
     """
+
+    _IMPOSED: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self,
@@ -50,36 +51,18 @@ class Run:
         strategy: str | None = None,
         sync: str | None = None,
         accumulate: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        checkpoint_keep: int | None = None,
+        log_to: str | os.PathLike[str] | Sequence[str] | None = None,
+        progress: bool | None = None,
     ) -> None:
-        lifeline.tell(lifeline.RUNNING)
-        place = find_place()
-        asked = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
-        settings, overruled = resolve(place.command_line, asked)
-        notes = Notes(speaks=place.local_rank == 0)
-        for note in overruled:
-            notes.once(note)
-        self._device = claim_device(place, notes)
-        self._group = group = connect(place, self._device)
-        terms = agree_on_terms(settings, place, self._device, group, notes)
-        randomness.adopt_main_generator(group, "potluck.Run()'s random state")
-
-        self._precision = terms.precision
-        self._autocast = Autocast(self._device, terms.precision)
-        self._cursor = cursor = Cursor()
-        replicas = Replicate(group, terms.sync, cursor, notes)
-        self._stepper = stepper = Stepper(
-            replicas, cursor, notes, alone=group.size == 1, accumulate=terms.accumulate, scaled=terms.scaled
-        )
-        self._preparer = Preparer(
-            Table(group, self._device, tuple(place.shares or [1.0] * group.size), cursor, terms.accumulate > 1),
-            replicas,
-            stepper,
-            self._autocast,
-            notes,
-            mixed=terms.mixed,
-            spans_machines=place.spans_machines,
-            global_mean=lambda loss: self.mean(loss, stepper.last_count),
-        )
+        training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
+        saving = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
+        others = {"checkpoint_keep": checkpoint_keep, "log_to": log_to, "progress": progress}
+        self._parts = parts = Assembly({**training, **saving, **others}, self._IMPOSED)
+        self._group, self._stepper = parts.group, parts.stepper
+        self._watches_optimizers = parts.group.size > 1 or parts.stepper.can_hold
 
     @property
     def rank(self) -> int:
@@ -95,12 +78,17 @@ class Run:
 
     @property
     def device(self) -> torch.device:
-        return self._device
+        return self._parts.device
 
     @property
     def precision(self) -> str:
         """What really runs on this rank: `fp32`, `bf16` or `fp16`."""
-        return self._precision
+        return self._parts.terms.precision
+
+    @property
+    def accumulate(self) -> int:
+        """Batches to a step, which the command line may have set. A per-step schedule's length depends on it."""
+        return self._parts.terms.accumulate
 
     @property
     def step(self) -> int:
@@ -121,17 +109,17 @@ class Run:
 
         A loader comes back as a new object that yields this rank's share of each batch. The rest change in place.
         """
-        prepared = self._preparer.prepare(objects)
+        prepared = self._parts.preparer.prepare(objects)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The numbers of the epochs to run, out of `n`."""
+        """Like `range(n)`, but a run that resumes starts at the epoch where it stands."""
         if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
             raise SettingError(f"run.epochs got {n!r}; use a whole number, 0 or more.")
         wanted = self._group.meet_json("run.epochs", int(n))
         if len(set(wanted)) > 1:
             raise PotluckError(f"the ranks ask for different numbers of epochs: {wanted}. Give all the same arguments.")
-        return iter(range(n))
+        return self._parts.course.run_epochs(int(n))
 
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
         """Replaces `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
@@ -139,9 +127,13 @@ class Run:
         `loss` is a mean over this share's samples. If it is a mean over something else, such as tokens or class
         weights, `count` is what it was divided by.
         """
-        if self._group.size > 1 or self._stepper.can_hold:
-            self._preparer.adopt_new_parameters()
-        if self._autocast.emulates:
+        parts = self._parts
+        if parts.belongings.is_fresh:
+            parts.begin_training()
+        if self._watches_optimizers:
+            parts.preparer.adopt_new_parameters()
+        parts.belongings.awaits_update = True
+        if parts.autocast.emulates:
             with ProductsInFp32():
                 self._stepper.backward(loss, count, retain_graph)
         else:
@@ -153,34 +145,42 @@ class Run:
         `x` is a tensor, an array or a list with an entry for each sample, or a tuple, dict or dataclass of those.
         `pad` fills out tensors whose other dimensions differ by rank, such as padded sequences.
         """
-        gathered: _T = results.gather(x, self._cursor.share, self._group, pad)
+        gathered: _T = results.gather(x, self._parts.cursor.share, self._group, pad)
         return gathered
 
     def mean(self, value: Any, count: Any = None) -> Any:
         """The global mean of the ranks' means, weighted as in `backward`. It is the same on every rank."""
-        return results.mean(value, results.weight_of(self._cursor.share, count), self._group)
+        return self._parts.mean(value, count)
 
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the global gradient and return its norm. On a batch that ends no step, it clips nothing and gives 0."""
         if self._stepper.holds:
-            return torch.zeros((), device=self._device)
+            return torch.zeros((), device=self._parts.device)
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The run's precision, for code outside a prepared model's `forward`."""
-        return self._autocast()
+        return self._parts.autocast()
 
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
-        state = model.state_dict()
-        copies: dict[int, Tensor] = {}
-        # Tied weights stay one tensor.
-        for name, value in model.state_dict(keep_vars=True).items():
-            if isinstance(value, Tensor):
-                if id(value) not in copies:
-                    copies[id(value)] = value.detach().to("cpu", copy=True)
-                state[name] = copies[id(value)]
-        return state
+        with on_the_host():
+            return weights_of(model, copy=True)
+
+    def save(self, dir: str | os.PathLike[str]) -> None:
+        """Add a checkpoint to a folder: everything prepared, and the place in the data. Call it on all ranks.
+
+        Call it after the optimizer's and scheduler's `step()`, or last in an epoch. It never overwrites: the folder
+        keeps its newest `checkpoint_keep`.
+        """
+        if self._stepper.stepped and self._parts.belongings.awaits_update and self._parts.belongings.optimizers:
+            self._parts.notes.once("run.save came before optimizer.step(), so that update is not saved. Call it after.")
+        self._parts.archive.save(folder_path("run.save's folder", dir), "run.save")
+
+    def load(self, dir: str | os.PathLike[str]) -> None:
+        """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""
+        if self._parts.archive.load(folder_path("run.load's folder", dir), "run.load", at_start=False) is None:
+            raise PotluckError(f"{os.path.abspath(dir)} holds no checkpoint. Give the folder that run.save was given.")
 
     def print(self, *values: Any, **options: Any) -> None:
         """`print`, on rank 0 alone."""
@@ -188,12 +188,12 @@ class Run:
             builtins.print(*values, **{"flush": True, **options})
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Print rank 0's values with the step, as one line of JSON. For a global value, pass it through `mean`."""
+        """Write rank 0's values, with the step, to `log_to`. For a global value, pass it through `mean`."""
         if not isinstance(values, Mapping):
             raise SettingError(f"run.log got a {type(values).__name__}; use a dict, such as {{'loss': loss}}.")
-        if self.is_main:
-            self.print(json.dumps({"step": self.step, **values}, default=_as_json))
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+        flat = flatten(values) if self._parts.trackers else {}
+        for tracker in self._parts.trackers:
+            try:
+                tracker(flat, self.step)
+            except OSError as error:
+                self._parts.notes.once(f"run.log could not write ({error}). Training goes on.")

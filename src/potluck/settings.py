@@ -2,6 +2,8 @@
 
 import difflib
 import math
+import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +16,12 @@ FILE_NAME = "potluck.toml"
 PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
 STRATEGIES = ("replicate", "auto")
 SYNCS = ("exact", "compressed", "auto")
+TRACKERS = ("stdout", "tensorboard", "wandb", "mlflow")
+
+_PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
+_BYTES = {p + unit: base**n for p, n in _PREFIXES.items() for unit, base in (("ib", 1024), ("", 1024), ("b", 1000))}
+_RATES = {p + unit: 1000**n / 8 for p, n in _PREFIXES.items() for unit in ("bit", "bit/s", "bps")}
+_TIMES = {"ms": 1e-3, "s": 1.0}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,11 @@ class Settings:
     strategy: str | None = None
     sync: str | None = None
     accumulate: int | None = None
+    checkpoint_dir: str | None = None
+    checkpoint_every: int | None = None
+    checkpoint_keep: int | None = None
+    log_to: list[str] | None = None
+    progress: bool | None = None
 
 
 def _nearest(word: object, choices: Iterable[str]) -> str:
@@ -56,11 +69,62 @@ def positive_numbers(name: str, value: Any) -> list[float]:
     return numbers
 
 
+def folder_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "://" in str(value):
+        raise SettingError(f"{name} is {value!r}; use the path of a folder on this machine.")
+    return os.path.expanduser(value)
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(f"{name} is {value!r}; use true or false.")
+    return value
+
+
+def _trackers(name: str, value: Any) -> list[str]:
+    parts = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    targets = [str(part).strip() for part in parts]
+    for target in targets:
+        if not target.endswith(".jsonl") and target.partition(":")[0] not in TRACKERS:
+            choices = f"a .jsonl file, {', '.join(TRACKERS)}"
+            raise SettingError(f"{name} has {target!r}; use any of {choices}.{_nearest(target, TRACKERS)}")
+    return targets
+
+
+def _quantity(text: Any, units: Mapping[str, float]) -> float | None:
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]+)\s*", str(text).lower())
+    return float(found[1]) * units[found[2]] if found and found[2] in units else None
+
+
+def _memory(name: str, value: Any) -> int:
+    size = _quantity(value, _BYTES)
+    if not size or size < 1:
+        raise SettingError(f"{name} is {value!r}; use a size with its unit, such as 2GiB or 500MB.")
+    return int(size)
+
+
+def _link(name: str, value: Any) -> tuple[float, float]:
+    """Bytes a second, and the round trip in seconds."""
+    parts = str(value).split(",")
+    rates, delays = ([n for part in parts if (n := _quantity(part, units)) is not None] for units in (_RATES, _TIMES))
+    if len(rates) > 1 or len(delays) > 1 or len(rates + delays) < len(parts) or 0 in rates:
+        raise SettingError(f"{name} is {value!r}; use a speed, a round trip or both, such as 20mbit,80ms.")
+    return rates[0] if rates else math.inf, delays[0] if delays else 0.0
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "precision": _one_of(PRECISIONS),
     "strategy": _one_of(STRATEGIES),
     "sync": _one_of(SYNCS),
     "accumulate": whole_number,
+    "checkpoint_dir": folder_path,
+    "checkpoint_every": whole_number,
+    "checkpoint_keep": whole_number,
+    "log_to": _trackers,
+    "progress": _switch,
+    "memory": _memory,
+    "speeds": positive_numbers,
+    "link": _link,
     "devices": whole_number,
     "virtual": whole_number,
     "shares": positive_numbers,
@@ -99,4 +163,6 @@ def resolve(command_line: Mapping[str, Any], code: Mapping[str, Any]) -> tuple[S
         if command_line.get(key, value) != value
     ]
     merged = {**read_file(), **code, **command_line}
+    if merged.get("checkpoint_every") and not merged.get("checkpoint_dir"):
+        raise SettingError("checkpoint_every is set, but checkpoint_dir is not. Name the folder to save in.")
     return Settings(**{key: merged.get(key) for key in Settings.__dataclass_fields__}), notes

@@ -7,6 +7,7 @@ multiplied by `nominal / (scale * total weight)`, which is 1 when the guess is r
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,12 @@ class LossScale:
         self.value = 2.0**16
         self._good = 0
         self._skipped = 0
+
+    def capture(self) -> tuple[float, int]:
+        return self.value, self._good
+
+    def restore(self, state: tuple[float, int]) -> None:
+        self.value, self._good = state
 
     def update(self, overflowed: bool) -> None:
         self._good, self._skipped = (0, self._skipped + 1) if overflowed else (self._good + 1, 0)
@@ -77,6 +84,7 @@ class Stepper:
         self._ends_step = True
         self._counted = False
         self._overflowed = False
+        self._has_restored_gradients = False
         self.last_count: object = None
 
     @property
@@ -89,6 +97,38 @@ class Stepper:
         """A schedule that steps once an epoch, after the loop, is never held."""
         return self.holds and (self._loop is None or self._loop.is_open)
 
+    @property
+    def is_between_steps(self) -> bool:
+        return self._ends_step
+
+    def capture(self) -> dict[str, Any]:
+        """Call it on all ranks. A step that is half accumulated is summed over them, so that any ranks can go on."""
+        slots = {}
+        for ordinal, slot in self._slots.items():
+            gradients, weight = (
+                ({}, 0.0) if slot.unit is None else self._strategy.sum_copies(slot.gradients, slot.weight)
+            )
+            slots[ordinal] = {
+                "gradients": gradients,
+                "weight": weight,
+                "unit": slot.unit,
+                "last_total": slot.last_total,
+            }
+        return {
+            "step": self.step,
+            "batches": 0 if self._ends_step else self._batches,
+            "loss_scale": self._scale and self._scale.capture(),
+            "slots": slots,
+        }
+
+    def restore(self, state: dict[str, Any], is_main: bool) -> None:
+        self.step, self._batches, self._ends_step = state["step"], state["batches"], not state["batches"]
+        if self._scale and state["loss_scale"]:
+            self._scale.restore(state["loss_scale"])
+        others = {} if is_main else {"gradients": {}, "weight": 0.0}
+        self._slots = {ordinal: _Slot(**slot | others) for ordinal, slot in state["slots"].items()}
+        self._has_restored_gradients = not self._ends_step
+
     def optimizer_called(self) -> None:
         self._overflowed = False
 
@@ -98,7 +138,9 @@ class Stepper:
             raise SettingError(f"the loss {what}; run.backward needs a tensor with one value, such as loss.mean().")
         share = self._enter_batch()
         weight, self.last_count = weight_of(share, count), count
-        if self._alone and not self.can_hold and weight:
+        if self._has_restored_gradients:
+            self._place_restored_gradients()
+        elif self._alone and not self.can_hold and weight:
             loss.backward(retain_graph=retain_graph)
             self._conclude(overflowed=False)
             return
@@ -121,8 +163,18 @@ class Stepper:
             self._add_gradients(earlier)
         self._add_gradients(totals)
 
+    def _place_restored_gradients(self) -> None:
+        """Not at the load, which may come before `prepare`."""
+        self._has_restored_gradients, parameters = False, self._strategy.parameters
+        for slot in self._slots.values():
+            if any(key >= len(parameters) or parameters[key].shape != g.shape for key, g in slot.gradients.items()):
+                raise PotluckError(
+                    "the checkpoint's gradients fit other models. Prepare the same ones in the same order."
+                )
+            slot.gradients = {key: g.to(parameters[key]) for key, g in slot.gradients.items()}
+
     def _enter_batch(self) -> Share | None:
-        loop = self._cursor.latest()
+        loop = self._cursor.spend()
         share = None if loop is None else loop.share
         self._loop = loop if loop is not None and loop.is_open else None
         if self._loop is not None and share is self._share:
@@ -132,7 +184,7 @@ class Stepper:
         self.stepped = self._counted = self._overflowed = False
         self._batches = 1 if self._ends_step else self._batches + 1
         is_last = self._loop is not None and share is not None and share.is_last
-        self._ends_step = self._batches == self._accumulate or is_last
+        self._ends_step = self._batches >= self._accumulate or is_last
         return share
 
     def _propagate(

@@ -17,6 +17,8 @@ class Terms:
     precision: str
     sync: str
     accumulate: int
+    #: Rank 0's settings, as it was given them.
+    main: Settings
     #: Some rank was asked for more than fp32.
     mixed: bool
     #: Some rank runs fp16, so all ranks scale the loss.
@@ -25,9 +27,11 @@ class Terms:
 
 def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Group, notes: Notes) -> Terms:
     main = Settings(**group.meet_json("potluck.Run()'s settings", asdict(mine))[0])
-    for name in ("strategy", "sync", "accumulate"):
+    for name in ("strategy", "sync", "accumulate", "checkpoint_every"):
         if getattr(mine, name) not in (None, getattr(main, name)):
             notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
+    if mine.checkpoint_dir and not main.checkpoint_dir:
+        notes.once("checkpoint_dir is set aside: rank 0 writes the checkpoints, and it has none.")
     requested = mine.precision or main.precision or "fp32"
     choice = Choice("fp32") if requested == "fp32" else choose(requested, describe(device))
     choices = group.meet_json("potluck.Run()'s precision", [requested, choice.precision, choice.note])
@@ -41,6 +45,7 @@ def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Gr
         precision=choice.precision,
         sync=_choose_sync(main.sync, place, group, notes),
         accumulate=main.accumulate or 1,
+        main=main,
         mixed=any(asked != "fp32" for asked, _, _ in choices),
         scaled=any(running == "fp16" for _, running, _ in choices),
     )

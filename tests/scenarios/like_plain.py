@@ -255,6 +255,15 @@ def overfitting_one_batch(Run):
     return run.state_dict(model)
 
 
+def compiled_before_and_after_prepare(Run):
+    def compiled(model):
+        return model if Run is Plain else torch.compile(model, backend="aot_eager")
+
+    run = Run()
+    before = fit(Run(), compiled(mlp(nn.BatchNorm1d(6))), batches(16, 8))
+    return before, fit(run, compiled(run.prepare(mlp())), batches(16, 8))
+
+
 def copy_of_a_prepared_model(Run):
     run, model = Run(), mlp(nn.BatchNorm1d(6))
     twin = copy.deepcopy(run.prepare(model))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from scenarios import by_value, like_plain
+from scenarios import by_value, like_plain, resuming
 
 
 def scenarios_in(module):
@@ -20,9 +20,9 @@ def scenarios_in(module):
     }
 
 
-SCENARIOS = scenarios_in(like_plain) | scenarios_in(by_value)
-# The fake device has no sparse tensors.
-NOT_ON_THE_FAKE_DEVICE = {"sparse_embedding"}
+SCENARIOS = scenarios_in(like_plain) | scenarios_in(by_value) | scenarios_in(resuming)
+# The fake device has no sparse tensors and no compiler.
+NOT_ON_THE_FAKE_DEVICE = {"sparse_embedding", "compiled_before_and_after_prepare"}
 
 
 def play(name, Run):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,9 +12,13 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 TESTS = Path(__file__).parent.parent
 EXAMPLES = TESTS.parent / "examples"
+
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
 class Process:
@@ -26,6 +31,7 @@ class Process:
             cwd=cwd,
             env={**os.environ, **quiet, **(env or {})},
             stdin=subprocess.DEVNULL,
+            start_new_session=True,
             stdout=self._logs[0],
             stderr=self._logs[1],
         )
@@ -44,6 +50,10 @@ class Process:
         wait_until(lambda: (self.out + self.err).count(text) >= times or self.popen.poll() is not None)
         assert (self.out + self.err).count(text) >= times, self.err
         return self
+
+    def press_ctrl_c(self):
+        """As a terminal does: to the whole process group."""
+        os.killpg(self.popen.pid, signal.SIGINT)
 
     def succeeds(self):
         assert self.popen.wait(280) == 0, self.err
@@ -81,12 +91,12 @@ class Shell:
         for process in self._started:
             process.kill()
 
-    def python(self, *arguments, env=None):
-        self._started.append(Process([sys.executable, *arguments], self.folder, env))
+    def python(self, *arguments, env=None, prefix=()):
+        self._started.append(Process([*prefix, sys.executable, *arguments], self.folder, env))
         return self._started[-1]
 
-    def potluck(self, *arguments, env=None):
-        return self.python("-m", "potluck", *arguments, env=env)
+    def potluck(self, *arguments, **options):
+        return self.python("-m", "potluck", *arguments, **options)
 
     def script(self, source, name="script.py"):
         (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")

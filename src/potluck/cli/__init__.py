@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 import potluck
-from potluck.cli import demo, host, join, launch, relay
+from potluck.cli import check, demo, host, join, launch, relay
 from potluck.errors import PotluckError, say
+from potluck.launch.supervisor import RunStoppedError
 
 # Whatever follows the script belongs to the script.
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command(context_settings=_RUNS_A_SCRIPT)(launch.launch)
 app.command(context_settings=_RUNS_A_SCRIPT)(host.host)
 app.command(context_settings=_RUNS_A_SCRIPT)(join.join)
+app.command(context_settings=_RUNS_A_SCRIPT)(check.check)
 app.command()(relay.relay)
 app.command()(demo.demo)
 
@@ -46,5 +48,5 @@ def main() -> None:
     try:
         app(words, prog_name="potluck")
     except PotluckError as error:
-        say(f"error: {error}")
+        say(str(error) if isinstance(error, RunStoppedError) else f"error: {error}")
         sys.exit(getattr(error, "status", 1))

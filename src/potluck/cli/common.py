@@ -1,14 +1,15 @@
 """The options that several commands take, and how a command runs."""
 
 import asyncio
-import contextlib
 import signal
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from potluck.launch.supervisor import RunFailedError
+from potluck.launch.supervisor import RunStoppedError
+
+_T = TypeVar("_T")
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="The training script.", show_default=False)]
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")]
@@ -19,23 +20,36 @@ Precision = Annotated[str | None, typer.Option(metavar="P", help="fp32 (default)
 Strategy = Annotated[str | None, typer.Option(metavar="S", help="replicate (default) or auto.")]
 Sync = Annotated[str | None, typer.Option(metavar="S", help="exact, compressed or auto.")]
 Accumulate = Annotated[int | None, typer.Option(metavar="K", help="Make one step of K batches.")]
+CheckpointDir = Annotated[str | None, typer.Option(metavar="DIR", help="Save here, and resume from here.")]
+CheckpointEvery = Annotated[int | None, typer.Option(metavar="K", help="Save every K steps. Default: every epoch.")]
+LogTo = Annotated[str | None, typer.Option(metavar="T", help="For run.log: FILE.jsonl, tensorboard, wandb or mlflow.")]
+Progress = Annotated[bool | None, typer.Option(help="Show a progress bar and a closing table.", show_default=False)]
+Memory = Annotated[str | None, typer.Option(metavar="2GiB", help="Cap each device's memory.")]
+Speeds = Annotated[str | None, typer.Option(metavar="1,0.3", help="Slow each device to this part of its speed.")]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for a relay or host to be up.")]
 
 
-def run(work: Callable[[], Awaitable[None]]) -> None:
-    """Run `work`. Ctrl-C and SIGTERM cancel it, so that it stops its workers and tells its peers."""
+def run(work: Callable[[], Awaitable[_T]]) -> _T:
+    """Run `work`. Ctrl-C and SIGTERM cancel it, with their number, so that it stops its workers and tells its peers."""
+    received: list[int] = []
 
-    async def until_terminated() -> None:
-        task = asyncio.current_task()
+    async def until_signalled() -> _T:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task is not None
-        # Windows has no such handlers. There, workers notice that their launcher is gone.
-        with contextlib.suppress(NotImplementedError):
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        await work()
+
+        def cancel(number: int, _: object = None) -> None:
+            received.append(number)
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(task.cancel, number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            try:
+                loop.add_signal_handler(number, cancel, number)
+            except NotImplementedError:  # Windows
+                signal.signal(number, cancel)
+        return await work()
 
     try:
-        asyncio.run(until_terminated())
-    except KeyboardInterrupt:
-        raise RunFailedError("interrupted.", 128 + signal.SIGINT) from None
+        return asyncio.run(until_signalled())
     except asyncio.CancelledError:
-        raise RunFailedError("terminated.", 128 + signal.SIGTERM) from None
+        raise RunStoppedError.by(received[-1]) from None

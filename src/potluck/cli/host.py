@@ -27,6 +27,12 @@ def host(
     strategy: common.Strategy = None,
     sync: common.Sync = None,
     accumulate: common.Accumulate = None,
+    checkpoint_dir: common.CheckpointDir = None,
+    checkpoint_every: common.CheckpointEvery = None,
+    log_to: common.LogTo = None,
+    progress: common.Progress = None,
+    memory: common.Memory = None,
+    speeds: common.Speeds = None,
 ) -> None:
     """Start a pool of machines, as rank 0."""
     from potluck.launch.host import Host, Venue
@@ -43,9 +49,10 @@ def host(
         patience=wait,
     )
     whole_number("--machines", machines)
-    hardware = {"devices": devices, "virtual": virtual, "shares": shares}
+    hardware = {"devices": devices, "virtual": virtual, "shares": shares, "memory": memory, "speeds": speeds}
     training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
-    job = plan_job(script, arguments or [], hardware | training, cpu)
+    records = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every, "log_to": log_to}
+    job = plan_job(script, arguments or [], {**hardware, **training, **records, "progress": progress}, cpu)
 
     def announce(invite: str) -> None:
         say("on each other machine, run this with the same script arguments. Keep the invite secret.")

@@ -20,6 +20,8 @@ def join(
     devices: common.Devices = None,
     virtual: common.Virtual = None,
     cpu: common.Cpu = False,
+    memory: common.Memory = None,
+    speeds: common.Speeds = None,
     precision: Annotated[str | None, typer.Option(metavar="P", help="For this machine. Default: the host's.")] = None,
 ) -> None:
     """Add this machine to a pool. It only dials out."""
@@ -28,7 +30,8 @@ def join(
     decoded = Invite.decode(_read(invite) if os.path.isfile(invite) else invite)
     if script is None:
         raise PotluckError("name this machine's copy of the host's script: potluck join INVITE SCRIPT [ARGS]")
-    job = plan_job(script, arguments or [], {"devices": devices, "virtual": virtual, "precision": precision}, cpu)
+    flags = {"devices": devices, "virtual": virtual, "precision": precision, "memory": memory, "speeds": speeds}
+    job = plan_job(script, arguments or [], flags, cpu)
     common.run(lambda: join_pool(job, decoded, wait))
 
 

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from potluck.cli import common
+from potluck.launch.cluster import find_cluster
 from potluck.launch.job import plan_job
 from potluck.launch.local import run_locally
 
@@ -18,9 +19,30 @@ def launch(
     strategy: common.Strategy = None,
     sync: common.Sync = None,
     accumulate: common.Accumulate = None,
+    checkpoint_dir: common.CheckpointDir = None,
+    checkpoint_every: common.CheckpointEvery = None,
+    log_to: common.LogTo = None,
+    progress: common.Progress = None,
+    memory: common.Memory = None,
+    speeds: common.Speeds = None,
+    link: Annotated[str | None, typer.Option(metavar="20mbit,80ms", help="Join the devices as a slow pool.")] = None,
+    max_restarts: Annotated[int, typer.Option(min=0, metavar="N", help="Start again after up to N failures.")] = 0,
+    nodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="Machines in the cluster.")] = None,
+    node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This one's number, from 0.")] = None,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
+    wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for node 0.")] = 20,
 ) -> None:
-    """Run a script on this machine's devices."""
-    hardware = {"devices": devices, "virtual": virtual, "shares": shares}
+    """Run a script on this machine's devices, or as one node of a cluster."""
+    hardware = {"devices": devices, "virtual": virtual, "shares": shares, "memory": memory, "speeds": speeds}
     training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
-    job = plan_job(script, arguments or [], hardware | training, cpu)
-    common.run(lambda: run_locally(job))
+    records = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every, "log_to": log_to}
+    job = plan_job(
+        script, arguments or [], {**hardware, **training, **records, "progress": progress, "link": link}, cpu
+    )
+    cluster = find_cluster(nodes, node_rank, coordinator, wait)
+    if cluster is None:
+        common.run(lambda: run_locally(job, max_restarts))
+    else:
+        from potluck.launch.node import run_as_node
+
+        common.run(lambda: run_as_node(job, cluster, max_restarts))

@@ -1,45 +1,111 @@
 """Which batch the script is working on. Loops nest, as when evaluation runs in the middle of an epoch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from potluck.data.shares import Share
 
 
+@dataclass(slots=True)
+class Bookmark:
+    """All that is needed to start a pass again in the same order, and to skip what is done."""
+
+    #: The state of the loader's own generators and counters when the pass opened.
+    loader: dict[str, Any]
+    #: The global generators then, and again just before the sampler's first draw.
+    at_open: list[Any]
+    at_draw: list[Any] | None = None
+    #: A checksum of the first sample's index, which shows whether the order came out the same.
+    first: int | None = None
+    batches: int = 0
+    samples: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Pass:
     """One loop over one loader."""
 
+    name: str
+    start: Bookmark
+    length: int | None
+    #: Moments are counted in batches handed out by all loaders.
+    opened_at: int
+    yielded_at: int = 0
     share: Share | None = None
+    batches: int = 0
+    samples: int = 0
+    own_samples: int = 0
     #: Its batch was drawn with gradients on, so a loss may come from it.
     may_train: bool = True
+    #: There was a backward since its first batch, and since its latest.
+    has_trained: bool = False
+    batch_is_spent: bool = False
     is_open: bool = True
+    is_finished: bool = False
+
+
+class Watcher:
+    """Hears of the script's way through epochs and batches."""
+
+    def pass_began(self, loop: Pass) -> None:
+        pass
+
+    def batch_wanted(self, loop: Pass) -> None:
+        """The loop's body has ended, and the next batch is about to be loaded."""
+
+    def batch_loaded(self, loop: Pass) -> None:
+        """There is one, and the script has not seen it yet."""
+
+    def pass_ended(self, loop: Pass) -> None:
+        """Unless it `is_finished`, this may be called while an exception unwinds, on one rank alone."""
+
+    def epoch_ended(self, was_last: bool) -> None:
+        pass
+
+    def epochs_ended(self, finished: bool) -> None:
+        pass
 
 
 class Cursor:
     def __init__(self) -> None:
-        self._open: list[Pass] = []
+        self.open: list[Pass] = []
+        self.watchers: list[Watcher] = []
+        self.moment = 0
+        self.backwards = 0
         # `next(iter(loader))` ends its loop at once, and the script then works on that batch.
         self._abandoned: Pass | None = None
 
     def advance(self, loop: Pass, share: Share) -> None:
-        loop.share, loop.may_train = share, torch.is_grad_enabled()
-        if not self._open or self._open[-1] is not loop:
-            self._open = [other for other in self._open if other is not loop] + [loop]
+        self.moment = loop.yielded_at = self.moment + 1
+        loop.share, loop.may_train, loop.batch_is_spent = share, torch.is_grad_enabled(), False
+        loop.batches += 1
+        loop.samples += sum(share.sizes)
+        loop.own_samples += share.sizes[share.rank]
+        if not self.open or self.open[-1] is not loop:
+            self.open = [other for other in self.open if other is not loop] + [loop]
 
-    def close(self, loop: Pass, finished: bool) -> None:
+    def spend(self) -> Pass | None:
+        """Note a backward, and return the loop that its loss comes from."""
+        self.backwards += 1
+        for loop in self.open:
+            if loop.may_train:
+                loop.has_trained = loop.batch_is_spent = True
+        return self.latest()
+
+    def close(self, loop: Pass) -> None:
         loop.is_open = False
-        self._open = [other for other in self._open if other is not loop]
-        if loop.share is not None and not self._open:
-            self._abandoned = None if finished else loop
+        self.open = [other for other in self.open if other is not loop]
+        if loop.share is not None and not self.open:
+            self._abandoned = None if loop.is_finished else loop
 
     def latest(self) -> Pass | None:
         if torch.is_grad_enabled():
-            for loop in reversed(self._open):
+            for loop in reversed(self.open):
                 if loop.may_train:
                     return loop
-        return self._open[-1] if self._open else self._abandoned
+        return self.open[-1] if self.open else self._abandoned
 
     @property
     def share(self) -> Share | None:

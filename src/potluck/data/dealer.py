@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.utils.data import RandomSampler
 
 from potluck import wire
+from potluck.data import randomness
+from potluck.data.cursor import Bookmark
+from potluck.data.fingerprint import digest
 from potluck.data.shares import Share, cut, span
 from potluck.errors import PotluckError
 from potluck.group import Group
@@ -22,14 +25,19 @@ class Deal:
     batch however far their DataLoader workers read ahead.
     """
 
-    def __init__(self, source: Iterable[Any], group: Group, proportions: tuple[float, ...], lead: int) -> None:
+    def __init__(
+        self, source: Iterable[Any], group: Group, proportions: tuple[float, ...], lead: int, start: Bookmark
+    ) -> None:
         self._source = source
         self._group = group
         self._proportions = proportions
         self._lead = lead
+        self._start = start
+        self._whole = False
+        self._same_order: bool | None = None
         self._draws: Iterator[Any] = iter(())
         self._waiting: deque[Any] = deque()
-        self._sizes: deque[tuple[int, ...]] = deque()
+        self._shares: deque[Share] = deque()
         self._drawn = 0
         self._taken = 0
         self._ended = False
@@ -40,14 +48,42 @@ class Deal:
         if self._group.rank == 0:
             # Not lazily: a sampler that shuffles in __iter__ must do so before the loader draws its seed.
             self._draws = iter(self._source)
+        self._whole = whole
         return self._hand_out(whole)
+
+    def catch_up(self) -> bool:
+        """Make the first draw, and skip what the bookmark has done. Says whether the order is the bookmark's."""
+        if self._same_order is not None or self._group.rank > 0:
+            return self._same_order is not False
+        start = self._start
+        if start.at_draw is None:
+            start.at_draw = randomness.get_states()
+        else:
+            randomness.set_states(start.at_draw)
+        head = [self._listed(batch) for batch in itertools.islice(self._draws, 1)]
+        first = digest(head[0] if self._whole else list(head[0])[:1])[0] if head else 0
+        self._same_order, start.first = start.first in (None, first), first
+        sampler = getattr(self._source, "sampler", self._source)
+        if type(sampler) is RandomSampler and sampler.generator and not sampler.replacement:
+            self._unspent = sampler.generator, sampler.generator.get_state()
+        self._draws = itertools.chain(head, self._draws)
+        # By samples, so that the batch size may change between a save and a load.
+        left = start.batches if self._whole else start.samples
+        while left > 0 and (batch := next(self._draws, None)) is not None:
+            batch = self._listed(batch)
+            left -= 1 if self._whole else len(batch)
+            if left < 0:
+                self._draws = itertools.chain([batch[left:]], self._draws)
+        return self._same_order
 
     def next_share(self) -> Share:
         """The share of the batch that the loader has just returned."""
         self._taken += 1
         while not self._ended and self._drawn < self._taken + self._lead:
             self._draw()
-        return Share(self._sizes.popleft(), self._group.rank, self._ended and self._taken == self._drawn)
+        share = self._shares.popleft()
+        share.is_last = self._ended and self._taken == self._drawn
+        return share
 
     def abandon(self) -> None:
         """Leave a shuffling sampler's own generator where a plain loop that stops early leaves it."""
@@ -62,10 +98,8 @@ class Deal:
                 self._unspent = None
                 return
             batch = self._waiting.popleft()
-            if not whole and not hasattr(batch, "__len__"):
-                batch = list(batch)
             sizes = () if whole else cut(len(batch), self._proportions)
-            self._sizes.append(sizes)
+            self._shares.append(Share(sizes, self._group.rank, False, batch))
             if whole or self._group.size == 1:
                 yield batch
             else:
@@ -73,11 +107,9 @@ class Deal:
 
     def _draw(self) -> None:
         wanted = max(self._lead, 1)
-        batches = [self._kept(batch) for batch in itertools.islice(self._draws, 1)]
-        sampler = getattr(self._source, "sampler", self._source)
-        if not self._drawn and type(sampler) is RandomSampler and sampler.generator and not sampler.replacement:
-            self._unspent = sampler.generator, sampler.generator.get_state()
-        batches += [self._kept(batch) for batch in itertools.islice(self._draws, wanted - 1)]
+        if not self._drawn:
+            self.catch_up()
+        batches = list(map(self._listed, itertools.islice(self._draws, wanted)))
         if self._group.size > 1:
             try:
                 message = wire.encode(batches)
@@ -88,11 +120,11 @@ class Deal:
         self._drawn += len(batches)
         self._ended = len(batches) < wanted
 
-    def _kept(self, batch: Any) -> Any:
+    def _listed(self, batch: Any) -> Any:
         """A copy, since some samplers refill one list."""
-        if not self._lead or isinstance(batch, str | bytes | tuple | dict | Tensor | np.ndarray):
+        if type(batch) is not list and isinstance(batch, str | bytes | tuple | dict | Tensor | np.ndarray):
             return batch
-        return list(batch) if isinstance(batch, Iterable) else batch
+        return list(batch) if hasattr(batch, "__iter__") else batch
 
 
 class Dealer:

@@ -10,10 +10,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from potluck import wire
 from potluck.data import randomness, streams, tree
-from potluck.data.cursor import Cursor, Pass
+from potluck.data.course import Course
+from potluck.data.cursor import Bookmark, Cursor, Pass
 from potluck.data.dealer import Deal, Dealer
-from potluck.data.samplers import EpochTeller
+from potluck.data.samplers import EpochTeller, OwnState
 from potluck.data.shares import Share
+from potluck.errors import Notes
 from potluck.group import Group
 
 
@@ -25,12 +27,21 @@ class Table:
     device: torch.device
     proportions: tuple[float, ...]
     cursor: Cursor
+    course: Course
+    notes: Notes
     #: Accumulation must know which batch is the last before the loop asks for another.
     marks_last: bool
 
 
 def read_ahead(loader: DataLoader[Any]) -> int:
     return loader.num_workers * (loader.prefetch_factor or 0)
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -41,11 +52,14 @@ class PreparedLoader(DataLoader[Any]):
         self._plain = loader
         self._table = table
         self._epochs = EpochTeller(loader)
+        self._own_state = OwnState(loader)
+        self._name = table.course.enrol(self)
         self._lead = 256 + most_read_ahead if table.group.size > 1 else int(table.marks_last)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._ready_made = loader.batch_sampler is None
         self._source = loader.sampler if self._ready_made else loader.batch_sampler
         self._dealer = Dealer(self._source, whole=self._ready_made)
+        self._has_seeded_workers = False
         # A copy keeps a subclass, workers, pinning and every other option. DataLoader forbids setting its samplers.
         self._inner = copy.copy(loader)
         changes: dict[str, Any] = {"_iterator": None, "in_order": True}
@@ -68,14 +82,58 @@ class PreparedLoader(DataLoader[Any]):
     def __len__(self) -> int:
         return len(self._plain)
 
+    def capture(self) -> dict[str, Any]:
+        return {"own": self._own_state.capture(), "epoch": self._epochs.capture(), "seeded": self._has_seeded_workers}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._own_state.restore(state["own"])
+        self._epochs.restore(state["epoch"])
+        self._has_seeded_workers = state["seeded"]
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        course = self._table.course
+        if not course.awaits(self._name):
+            self._epochs.notice_script()
+            return self._open(Bookmark(self.capture(), randomness.get_states()), resumes=False)
+        start = course.take_bookmark(self._name)
+        if start is None:
+            course.restore_random(in_pass=False)
+            return iter(())
+        self.restore(start.loader)
+        randomness.set_states(start.at_open)
+        batches = self._open(start, resumes=True)
+        course.restore_random(in_pass=True)
+        return batches
+
+    def _open(self, start: Bookmark, resumes: bool) -> Iterator[Any]:
+        table, deal = self._table, None
         self._epochs.begin_pass()
         if self._is_stream:
-            return self._loop(self._open_stream(), None)
-        randomness.part_from_main(self._table.group)
-        assert self._source is not None
-        deal = self._dealer.deal = Deal(self._source, self._table.group, self._table.proportions, self._lead)
-        return self._loop(self._with_shares(iter(self._inner), deal), deal)
+            batches = self._open_stream(start)
+        else:
+            randomness.part_from_main(table.group)
+            assert self._source is not None
+            deal = self._dealer.deal = Deal(self._source, table.group, table.proportions, self._lead, start)
+            batches = self._with_shares(self._start_inner(), deal)
+            if resumes and not deal.catch_up():
+                table.notes.once(
+                    "a loader's order is not the one in the checkpoint, so this epoch may repeat or miss samples. "
+                    "Keep the data the same, and let the sampler shuffle a fresh list for each epoch."
+                )
+        loop = Pass(self._name, start, length_of(self._plain), table.cursor.moment)
+        loop.batches, loop.samples, loop.has_trained = start.batches, start.samples, start.batches > 0
+        return self._loop(batches, loop, deal, resumes)
+
+    def _start_inner(self) -> Iterator[Any]:
+        """Persistent workers draw their seed once in a run, so a resumed run must not draw it again."""
+        inner, generator = self._inner, self._inner.generator
+        if self._has_seeded_workers and inner._iterator is None:
+            inner.generator = torch.Generator().manual_seed(self._table.course.epoch * 1000 + self._table.group.rank)
+        try:
+            return iter(inner)
+        finally:
+            inner.generator = generator
+            self._has_seeded_workers = inner._iterator is not None
 
     def _with_shares(self, batches: Iterator[Any], deal: Deal) -> Iterator[tuple[Any, Share]]:
         for batch in batches:
@@ -84,31 +142,44 @@ class PreparedLoader(DataLoader[Any]):
                 batch, share.sizes = batch[0], tuple(batch[1])
             yield batch, share
 
-    def _open_stream(self) -> Iterator[tuple[Any, Share]]:
+    def _open_stream(self, start: Bookmark) -> Iterator[tuple[Any, Share]]:
         group, generator = self._table.group, self._plain.generator
-        if group.size == 1:
-            return streams.read_alone(iter(self._inner), self._table.marks_last)
-        mine = randomness.get_states(), generator.get_state() if generator else None
-        states, generator_state = wire.decode(group.share("the start of a stream", wire.encode(mine)))
-        randomness.set_states(states)
-        if generator:
-            generator.set_state(generator_state)
-        batches, shared = iter(self._inner), randomness.SharedStates()
+        if group.size > 1:
+            mine = randomness.get_states(), generator.get_state() if generator else None
+            states, generator_state = wire.decode(group.share("the start of a stream", wire.encode(mine)))
+            randomness.set_states(states)
+            if generator:
+                generator.set_state(generator_state)
+        stream = streams.Stream(self._start_inner(), start.samples)
         randomness.part_from_main(group)
-        return streams.read_together(batches, group, shared)
+        return stream.read_alone(self._table.marks_last) if group.size == 1 else stream.read_together(group)
 
-    def _loop(self, batches: Iterator[tuple[Any, Share]], deal: Deal | None) -> Iterator[Any]:
-        table, loop, count, finished = self._table, Pass(), 0, False
+    def _loop(
+        self, batches: Iterator[tuple[Any, Share]], loop: Pass, deal: Deal | None, resumes: bool
+    ) -> Iterator[Any]:
+        table, cursor, watchers = self._table, self._table.cursor, self._table.cursor.watchers
         moves = table.device.type != "cpu"
+        for watcher in watchers:
+            watcher.pass_began(loop)
         try:
             for batch, share in batches:
-                count += 1
-                table.cursor.advance(loop, share)
+                for watcher in watchers:
+                    watcher.batch_loaded(loop)
+                cursor.advance(loop, share)
                 yield tree.to_device(batch, table.device) if moves else batch
-            finished = True
+                loop.batch_is_spent = True
+                for watcher in watchers:
+                    watcher.batch_wanted(loop)
+            randomness.adopt_main_generator(table.group, "the end of a loader")
+            loop.is_finished = True
         finally:
-            table.cursor.close(loop, finished)
-            self._epochs.end_pass(was_a_peek=count == 1 and not finished)
-            if deal is not None and not finished:
+            cursor.close(loop)
+            was_a_peek = loop.batches == loop.start.batches + 1 and not (loop.is_finished or loop.batch_is_spent)
+            self._epochs.end_pass(was_a_peek)
+            if deal is not None and not loop.is_finished:
                 deal.abandon()
-        randomness.adopt_main_generator(table.group, "the end of a loader")
+            if was_a_peek and resumes:
+                loop.has_trained = False
+                table.course.put_back(self._name, loop.start)
+            for watcher in watchers:
+                watcher.pass_ended(loop)

@@ -5,23 +5,23 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.data import fingerprint
-from potluck.data.loader import PreparedLoader, Table, read_ahead
+from potluck.data.loader import PreparedLoader, Table, length_of, read_ahead
 from potluck.data.samplers import undo_distribution
-from potluck.errors import Notes, PotluckError
+from potluck.errors import PotluckError
 
 _FIX = "Give every machine the same files and the same script arguments."
 
 
-def prepare_loader(loader: DataLoader[Any], table: Table, notes: Notes, spans_machines: bool) -> PreparedLoader:
+def prepare_loader(loader: DataLoader[Any], table: Table, spans_machines: bool) -> PreparedLoader:
     if isinstance(loader, PreparedLoader):
         return loader
-    undo_distribution(loader, notes)
+    undo_distribution(loader, table.notes)
     if not getattr(loader, "in_order", True):
-        notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
+        table.notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
     if table.group.size == 1:
         return PreparedLoader(loader, table, read_ahead(loader))
     is_stream = isinstance(loader.dataset, IterableDataset)
-    facts = {"number of samples": _length(loader.dataset), "batch_size": loader.batch_size}
+    facts = {"number of samples": length_of(loader.dataset), "batch_size": loader.batch_size}
     if is_stream:
         facts["num_workers (which orders a stream)"] = loader.num_workers
     reports = table.group.meet_json("run.prepare(loader)", [facts, read_ahead(loader)])
@@ -34,11 +34,11 @@ def prepare_loader(loader: DataLoader[Any], table: Table, notes: Notes, spans_ma
                     f"{theirs.get(name)} on rank {rank}. {_FIX}"
                 )
     if not is_stream and main["number of samples"] and (spans_machines or fingerprint.is_plain(loader.dataset)):
-        _compare_samples(loader.dataset, table, notes, spans_machines)
+        _compare_samples(loader.dataset, table, spans_machines)
     return PreparedLoader(loader, table, max(ahead for _, ahead in reports))
 
 
-def _compare_samples(dataset: Any, table: Table, notes: Notes, spans_machines: bool) -> None:
+def _compare_samples(dataset: Any, table: Table, spans_machines: bool) -> None:
     difference = fingerprint.first_difference(dataset, table.group, thorough=spans_machines)
     if difference is None:
         return
@@ -47,11 +47,4 @@ def _compare_samples(dataset: Any, table: Table, notes: Notes, spans_machines: b
     if spans_machines:
         raise PotluckError(f"{what} {_FIX} {seed}")
     # One machine's ranks read the same files, so this is random data, which may well be meant.
-    notes.once(f"{what} {seed}")
-
-
-def _length(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return None
+    table.notes.once(f"{what} {seed}")

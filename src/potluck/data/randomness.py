@@ -36,6 +36,24 @@ def set_states(states: list[Any]) -> None:
     np.random.set_state(states[2])
 
 
+def capture_rank(device: torch.device) -> dict[str, Any]:
+    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return {"global": get_states(), "device": device.type, "on_device": own}
+
+
+def restore_ranks(saved: list[dict[str, Any]], group: Group, device: torch.device, in_pass: bool) -> None:
+    """Each rank gets its own generators back; or, if the ranks are not the saved ones, what follows from rank 0's."""
+    same_ranks = len(saved) == group.size
+    mine = saved[group.rank if same_ranks else 0]
+    set_states(mine["global"])
+    if mine["on_device"] is not None and mine["device"] == device.type:
+        torch.get_device_module(device).set_rng_state(mine["on_device"], device)
+    if not in_pass:
+        torch.set_rng_state(saved[0]["global"][0])
+    elif not same_ranks:
+        part_from_main(group)
+
+
 def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)

@@ -31,6 +31,8 @@ class Share:
     rank: int
     #: The loader has no further batch in this pass.
     is_last: bool = False
+    #: What the global batch is made of: its indices, or a stream's digest.
+    identity: object = None
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Loaders whose batches cannot be dealt by index. Every rank reads each global batch, and keeps its own slice."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -44,36 +45,50 @@ class SlicingCollate:
         return tree.slice_samples(batch, size, span(sizes, self.rank)), sizes, digest
 
 
-def read_alone(batches: Iterator[Any], look_ahead: bool) -> Iterator[tuple[Any, Share]]:
-    current = next(batches, None)
-    while current is not None:
-        following = next(batches, None) if look_ahead else None
-        yield current[0], Share(tuple(current[1]), 0, look_ahead and following is None)
-        current = following if look_ahead else next(batches, None)
+class Stream:
+    """One pass over a stream. It draws from generators of its own, so its order does not depend on the loop."""
 
+    def __init__(self, batches: Iterator[Any], samples_done: int) -> None:
+        self._batches = batches
+        self._states = SharedStates()
+        while samples_done > 0 and (item := self._read()) is not None:
+            samples_done -= sum(item[1])
+            if samples_done < 0:
+                self._batches = itertools.chain([item], batches)
 
-def read_together(batches: Iterator[Any], group: Group, states: SharedStates) -> Iterator[tuple[Any, Share]]:
-    """Reads one batch ahead, so that the ranks can compare it while they work on the one before."""
+    def read_alone(self, look_ahead: bool) -> Iterator[tuple[Any, Share]]:
+        current = self._read()
+        try:
+            while current is not None:
+                following = self._read() if look_ahead else None
+                yield current[0], Share(tuple(current[1]), 0, look_ahead and following is None, current[2])
+                current = following if look_ahead else self._read()
+        finally:
+            self._states.hand_back()
 
-    def read() -> tuple[Any, Meeting]:
-        with states.in_use():
-            item = next(batches, None)
-        report = (_ENDED, 0, 0.0, 0.0) if item is None else (sum(item[1]), *item[2])
-        return item, group.begin("a stream's next batch", _REPORT.pack(*report))
+    def read_together(self, group: Group) -> Iterator[tuple[Any, Share]]:
+        """Reads one batch ahead, so that the ranks can compare it while they work on the one before."""
 
-    current, meeting = read()
-    number = 0
-    try:
-        while True:
-            number += 1
-            _compare([_REPORT.unpack(report) for _, report in meeting.wait()], number)
-            if current is None:
-                return
-            following, meeting = read()
-            yield current[0], Share(tuple(current[1]), group.rank, following is None)
-            current = following
-    finally:
-        states.hand_back()
+        def read() -> tuple[Any, Meeting]:
+            item = self._read()
+            report = (_ENDED, 0, 0.0, 0.0) if item is None else (sum(item[1]), *item[2])
+            return item, group.begin("a stream's next batch", _REPORT.pack(*report))
+
+        current, meeting = read()
+        try:
+            for number in itertools.count(1):
+                _compare([_REPORT.unpack(report) for _, report in meeting.wait()], number)
+                if current is None:
+                    return
+                following, meeting = read()
+                yield current[0], Share(tuple(current[1]), group.rank, following is None, current[2])
+                current = following
+        finally:
+            self._states.hand_back()
+
+    def _read(self) -> Any:
+        with self._states.in_use():
+            return next(self._batches, None)
 
 
 def _compare(reports: list[tuple[Any, ...]], number: int) -> None:

@@ -1,6 +1,8 @@
 """Starts the demo's training script, in either of its two settings."""
 
 import asyncio
+import dataclasses
+import os
 from pathlib import Path
 
 from potluck.errors import say
@@ -32,7 +34,9 @@ async def through_a_relay(cpu: bool) -> None:
         joiners: list[asyncio.Task[None]] = []
 
         def join(invite: str) -> None:
-            joiners.append(asyncio.create_task(join_pool(_job(1, cpu), Invite.decode(invite), patience=10)))
+            # Its progress bar would be the host's over again.
+            job = dataclasses.replace(_job(1, cpu), output=os.devnull)
+            joiners.append(asyncio.create_task(join_pool(job, Invite.decode(invite), patience=10)))
 
         try:
             await Host(_job(1, cpu), machines=2).run(Venue(relay=url), join)

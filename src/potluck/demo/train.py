@@ -1,10 +1,9 @@
 """The demo's training script: a small transformer learns to predict the next byte of Python's own help text."""
 
+import os
 from pydoc_data.topics import topics
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -41,7 +40,9 @@ def passages() -> TensorDataset:
 
 
 def main() -> None:
-    run = potluck.Run(accumulate=1)
+    # Away from any potluck.toml, whose checkpoint_dir belongs to another model.
+    os.chdir(os.path.dirname(__file__))
+    run = potluck.Run()
     torch.manual_seed(0)
     model = TinyTransformer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
@@ -50,16 +51,13 @@ def main() -> None:
     run.print(f"Training {size:,} parameters on Python's help text: {run.world_size} ranks on {run.device}.")
 
     losses: list[float] = []
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(quiet=not run.is_main), disable=not run.is_main) as progress:
-        bar = progress.add_task("training", total=len(loader))
+    for _ in run.epochs(1):
         for text, following in loader:
             loss = nn.functional.cross_entropy(model(text).flatten(0, 1), following.flatten())
             run.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
             losses.append(run.mean(loss.item()))
-            progress.update(bar, advance=1, description=f"training ({losses[-1]:.2f})")
     run.print(f"loss {losses[0]:.3f} -> {sum(losses[-10:]) / 10:.3f}")
 
 

@@ -18,8 +18,6 @@ def claim_device(place: Place, notes: Notes) -> torch.device:
         return torch.device("cpu")
     module = torch.get_device_module(accelerator)
     count = module.device_count()
-    if place.local_size > count and not place.virtual:
-        notes.once(f"{place.local_size} ranks share {count} {accelerator.type} device(s), so they talk over Gloo.")
     index = 0 if place.virtual else place.local_rank % count
     if hasattr(module, "set_device"):
         module.set_device(index)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from potluck.hardware.memory import on_the_host
+
 _aten = torch.ops.aten
 _PRODUCTS = {
     getattr(_aten, name).default
@@ -34,7 +36,8 @@ class ProductsInFp32(TorchDispatchMode):
         narrow = args[0].dtype if func in _PRODUCTS or func is _ATTENTION_BACKWARD else None
         if narrow not in _HALVES or not all(_can_widen(arg, func, narrow) for arg in args if isinstance(arg, Tensor)):
             return func(*args, **kwargs)
-        with torch.autocast("cpu", enabled=False):
+        # The fp32 copies are no part of what a memory cap stands for.
+        with torch.autocast("cpu", enabled=False), on_the_host():
             wide = func(*map(_widened, args), **{name: _widened(arg) for name, arg in kwargs.items()})
         if isinstance(wide, Tensor):
             return wide.to(narrow)

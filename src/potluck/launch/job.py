@@ -27,12 +27,22 @@ class Job:
     #: For each rank; None leaves it to torch.
     threads: int | None = None
     shares: list[float] | None = None
+    #: What makes virtual devices behave like real ones. `link` is bytes a second, and a round trip in seconds.
+    memory: int | None = None
+    speeds: list[float] | None = None
+    link: tuple[float, float] | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    #: A file for all that the workers print, in place of the launcher's own streams.
+    output: str | None = None
     #: The settings for `Run` that were given as flags.
     command_line: dict[str, Any] = field(default_factory=dict)
 
     def places(self, first_rank: int, world_size: int, **common: Any) -> list[Place]:
         common = {"cpu": self.cpu, "virtual": self.virtual, "command_line": self.command_line, **common}
-        return [Place(first_rank + local, world_size, local, self.ranks, **common) for local in range(self.ranks)]
+        return [
+            Place(first_rank + local, world_size, local, self.ranks, memory=self.memory, speed=speed, **common)
+            for local, speed in enumerate(self.speeds or [1.0] * self.ranks)
+        ]
 
     def require_shares_for(self, count: int, noun: str) -> None:
         if self.shares is not None and len(self.shares) != count:
@@ -59,6 +69,16 @@ def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: b
     ranks = virtual or _count_ranks(devices, cpu)
     if ranks > MOST_RANKS:
         raise SettingError(f"{ranks} ranks are too many for one machine: each is a process. Use {MOST_RANKS} at most.")
+    asked = stored | given
+    if (speeds := asked.get("speeds")) and len(speeds) != ranks:
+        raise SettingError(
+            f"--speeds has {_counted(len(speeds), 'number')} for {_counted(ranks, 'device')}. Give one each."
+        )
+    if speeds and max(speeds) > 1:
+        say(f"--speeds can only slow a device, so {max(speeds):g} stands for full speed.")
+        speeds = [speed / max(speeds) for speed in speeds]
+    if "link" in asked and ranks == 1:
+        raise SettingError("--link is the network between virtual devices, and there is one. Add --virtual 2.")
     divides = ranks > 1 and "OMP_NUM_THREADS" not in os.environ
     return Job(
         script,
@@ -67,7 +87,10 @@ def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: b
         cpu,
         virtual=bool(virtual),
         threads=max(1, count_cores() // ranks) if divides else None,
-        shares=given.get("shares", stored.get("shares")),
+        shares=asked.get("shares"),
+        memory=asked.get("memory"),
+        speeds=speeds,
+        link=asked.get("link"),
         command_line={key: value for key, value in given.items() if key in settings.Settings.__dataclass_fields__},
     )
 

@@ -1,14 +1,41 @@
 """A run on this machine alone."""
 
+import contextlib
+import itertools
 import os
 import tempfile
+from collections.abc import Awaitable, Callable
 
+from potluck.errors import say
 from potluck.launch.job import Job
-from potluck.launch.supervisor import Supervisor
+from potluck.launch.supervisor import RunFailedError, RunStoppedError, Supervisor
 
 
-async def run_locally(job: Job) -> None:
+async def run_locally(job: Job, max_restarts: int = 0) -> None:
     job.require_shares_for(job.ranks, "device")
+    await with_restarts(lambda: _run_directly(job) if job.link is None else _run_over_link(job, job.link), max_restarts)
+
+
+async def with_restarts(attempt: Callable[[], Awaitable[None]], max_restarts: int) -> None:
+    for restart in itertools.count(1):
+        try:
+            return await attempt()
+        except RunFailedError as failure:
+            if restart > max_restarts or isinstance(failure, RunStoppedError):
+                raise
+            say(f"error: {failure}")
+            say(f"restart {restart} of {max_restarts}: from the last checkpoint, or without one from the beginning.")
+
+
+async def _run_directly(job: Job) -> None:
     with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
         places = job.places(0, job.ranks, shares=job.shares, store_file=os.path.join(folder, "store"))
+        await Supervisor(job, places).run()
+
+
+async def _run_over_link(job: Job, link: tuple[float, float]) -> None:
+    from potluck.pool.slow_switch import SlowSwitch
+
+    with contextlib.closing(SlowSwitch(range(job.ranks), *link)) as switch:
+        places = job.places(0, job.ranks, shares=job.shares, pool_port=await switch.open(), pool_token=switch.token)
         await Supervisor(job, places).run()

@@ -23,7 +23,7 @@ def printable(text: object, limit: int = 2000) -> str:
 def summary(failure: BaseException) -> str:
     """A failure without its traceback, whose paths are nobody else's business."""
     first, *rest = str(failure).splitlines() or ["it was stopped."]
-    raised = [line for line in rest if line and not line.startswith((" ", "Traceback"))]
+    raised = [line for line in rest if line and not line.startswith((" ", "Traceback", "potluck: "))]
     return printable(f"{first} {raised[-1]}" if raised else first)
 
 

@@ -6,28 +6,34 @@ import json
 import os
 import secrets
 import signal
-import socket
 import sys
 from dataclasses import dataclass, field
-
-import psutil
 
 from potluck import lifeline
 from potluck.errors import PotluckError, say
 from potluck.launch.job import Job
+from potluck.launch.process import GRACE_SECONDS, common_environment, describe_exit, stop
 from potluck.place import Place
 
 _START = "from potluck.launch.worker import main; main()"
 #: How long the cause of a rank's lost contact has to show itself.
 _CAUSE_SECONDS = 2
-#: How long a worker has to run its own clean-up, before each harder way of stopping it.
-_GRACE_SECONDS = 3
+#: How long one rank may wait in `Run()` before the ranks that are not there yet are named.
+_LATE_SECONDS = 15
 
 
 class RunFailedError(PotluckError):
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
+
+
+class RunStoppedError(RunFailedError):
+    """The user asked for it, so it is no error to report and no reason to restart."""
+
+    @classmethod
+    def by(cls, signal_number: int) -> "RunStoppedError":
+        return cls("interrupted." if signal_number == signal.SIGINT else "terminated.", 128 + signal_number)
 
 
 @dataclass
@@ -43,7 +49,10 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, job: Job, places: list[Place]) -> None:
+    def __init__(self, job: Job, places: list[Place], environment: dict[str, str] | None = None) -> None:
+        self._environment = {**common_environment(job, places[0]), **(environment or {})}
+        self._saves = False
+        self._signal = 0
         self._job = job
         self._places = places
         self._workers = [_Worker(place.rank) for place in places]
@@ -53,26 +62,63 @@ class Supervisor:
         """Returns when all workers have succeeded. No worker outlives this call."""
         server = await asyncio.start_server(self._listen, "127.0.0.1", 0, limit=1 << 20)
         watchers = []
+        output = None if self._job.output is None else os.open(self._job.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         try:
-            common = _common_environment(self._job, self._places[0])
             for worker, place in zip(self._workers, self._places, strict=True):
                 line = f"{server.sockets[0].getsockname()[1]}:{worker.token}"
                 worker.process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-c", _START, self._job.script, *self._job.arguments),
-                    env={**common, **place.as_environment(), lifeline.VARIABLE: line},
+                    env={**self._environment, **place.as_environment(), lifeline.VARIABLE: line},
                     stdin=None if place.local_rank == 0 else asyncio.subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
                 )
                 watchers.append(asyncio.create_task(self._watch(worker, worker.process)))
-            if (failure := await asyncio.shield(self._outcome)) is not None:
+            if (failure := await self._await_outcome()) is not None:
                 raise failure
         finally:
             self.end(None)
             await self._stop_all()
             await asyncio.gather(*watchers)
             server.close()
+            if output is not None:
+                os.close(output)
+
+    async def verdict(self) -> RunFailedError | None:
+        """The outcome as soon as it is known, which is before the workers have been stopped."""
+        return await asyncio.shield(self._outcome)
+
+    async def _await_outcome(self) -> RunFailedError | None:
+        """A signal arrives as a cancellation with its number. The first is passed on; the second kills."""
+        while True:
+            try:
+                return await self.verdict()
+            except asyncio.CancelledError as cancellation:
+                task = asyncio.current_task()
+                if self._signal or not cancellation.args or task is None:
+                    self._send_to_all(None)
+                    raise
+                task.uncancel()
+                self._signal = cancellation.args[0]
+            # On Windows the console has told every process, and no other signal can be caught.
+            if sys.platform != "win32":
+                self._send_to_all(self._signal)
+            if self._saves:
+                say(lifeline.SAVING_NOTICE)
+            else:
+                asyncio.get_running_loop().call_later(GRACE_SECONDS, self.end, RunStoppedError.by(self._signal))
+
+    def _send_to_all(self, signal_number: int | None) -> None:
+        """None kills."""
+        for process in (worker.process for worker in self._workers):
+            if process is not None and process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill() if signal_number is None else process.send_signal(signal_number)
 
     def end(self, failure: RunFailedError | None) -> None:
         """Settle the outcome, unless it is settled."""
+        if failure is not None and self._signal and not isinstance(failure, RunStoppedError):
+            failure = RunStoppedError(f"error: {failure}", failure.status)
         if not self._outcome.done():
             self._outcome.set_result(failure)
 
@@ -90,13 +136,27 @@ class Supervisor:
             worker.hung_up.set()
 
     def _take_report(self, worker: _Worker, kind: str, text: str, status: int) -> None:
+        loop = asyncio.get_running_loop()
         if kind == lifeline.RUNNING:
+            if not any(other.made_run for other in self._workers):
+                loop.call_later(_LATE_SECONDS, self._name_latecomers)
             worker.made_run = True
             self._check_progress()
-            return
-        worker.reported = True
-        delay = _CAUSE_SECONDS if kind == lifeline.BEREFT else 0
-        asyncio.get_running_loop().call_later(delay, self.end, RunFailedError(text, status))
+        elif kind == lifeline.SAVES:
+            self._saves = True
+        elif kind == lifeline.STOPPED:
+            worker.reported = True
+            # The others are stopping too, and may have clean-up of their own.
+            delay = 0 if all(other.reported for other in self._workers) else _CAUSE_SECONDS / 2
+            loop.call_later(delay, self.end, RunStoppedError(text, status))
+        else:
+            worker.reported = True
+            loop.call_later(_CAUSE_SECONDS if kind == lifeline.BEREFT else 0, self.end, RunFailedError(text, status))
+
+    def _name_latecomers(self) -> None:
+        late = [str(worker.rank) for worker in self._workers if not worker.made_run]
+        if late and not self._outcome.done():
+            say(f"waiting for rank {', '.join(late)} to reach potluck.Run(). The run goes on.")
 
     async def _watch(self, worker: _Worker, process: asyncio.subprocess.Process) -> None:
         status = await process.wait()
@@ -105,8 +165,11 @@ class Supervisor:
             await asyncio.wait_for(worker.hung_up.wait(), 0.3)
         if worker.reported:
             return
+        if status and self._signal:
+            self.end(RunStoppedError.by(self._signal))
+            return
         if status:
-            self.end(RunFailedError(_describe_exit(worker.rank, status), status if status > 0 else 128 - status))
+            self.end(RunFailedError(describe_exit(worker.rank, status), status if status > 0 else 128 - status))
             return
         worker.finished = True
         self._check_progress()
@@ -114,7 +177,8 @@ class Supervisor:
     def _check_progress(self) -> None:
         absent = [worker.rank for worker in self._workers if worker.finished and not worker.made_run]
         script, place = self._job.script, self._places[0]
-        if absent and (place.spans_machines or any(worker.made_run for worker in self._workers)):
+        in_pool = place.spans_machines and place.pool_port is not None
+        if absent and (in_pool or any(worker.made_run for worker in self._workers)):
             message = f"{script} ended on rank {absent[0]} without calling potluck.Run(), which every rank must call."
             self.end(RunFailedError(message))
         elif all(worker.finished for worker in self._workers) and not self._outcome.done():
@@ -125,50 +189,8 @@ class Supervisor:
     async def _stop_all(self) -> None:
         alive = [(w, w.process) for w in self._workers if w.process is not None and w.process.returncode is None]
         try:
-            await asyncio.gather(*(_stop(process, is_leaving=worker.reported) for worker, process in alive))
+            await asyncio.gather(*(stop(process, is_leaving=worker.reported) for worker, process in alive))
         finally:
             for worker in self._workers:
                 if worker.line is not None:
                     worker.line.close()
-
-
-async def _stop(process: asyncio.subprocess.Process, is_leaving: bool) -> None:
-    try:
-        family = psutil.Process(process.pid).children(recursive=True)
-    except psutil.Error:
-        family = []
-    for patience, stop in ((_GRACE_SECONDS if is_leaving else 0.2, process.terminate), (_GRACE_SECONDS, process.kill)):
-        try:
-            await asyncio.wait_for(process.wait(), patience)
-        except TimeoutError:
-            with contextlib.suppress(ProcessLookupError):
-                stop()
-    await process.wait()
-    for child in family:
-        with contextlib.suppress(psutil.Error):
-            child.terminate()
-
-
-def _describe_exit(rank: int, status: int) -> str:
-    if status > 0:
-        return f"rank {rank} exited with status {status}."
-    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = " The system does that when memory runs out; try a smaller batch." if name == "SIGKILL" else ""
-    return f"rank {rank} was killed by {name}.{hint}"
-
-
-def _common_environment(job: Job, place: Place) -> dict[str, str]:
-    environment = dict(os.environ)
-    if job.threads:
-        environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(job.threads)
-    if place.spans_machines:
-        return environment
-    # Left alone, Gloo picks the interface that the host name resolves to, which may be none or a public one.
-    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        environment.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    # For a script that calls init_process_group itself. Windows builds of torch have no libuv.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
-    if sys.platform == "win32":
-        environment.setdefault("USE_LIBUV", "0")
-    return environment

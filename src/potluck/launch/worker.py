@@ -1,13 +1,21 @@
 """What each worker process runs: the user's script as `__main__`, with failures sent to the launcher."""
 
 import io
+import math
 import os
+import pkgutil
+import signal
 import sys
+import time
 import traceback
 from types import ModuleType
 
 from potluck import lifeline
-from potluck.errors import PeerLostError, PotluckError
+from potluck.errors import PeerLostError, PotluckError, advice_on
+from potluck.halt import Stopped
+
+#: Names a function to call before the script, as `module:function`.
+PROLOGUE = "POTLUCK_PROLOGUE"
 
 
 def main() -> None:
@@ -17,7 +25,10 @@ def main() -> None:
         # Whole lines, so that the ranks' output does not mix and none is lost when a worker is stopped.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     del sys.argv[0]
+    _take_ctrl_c_once()
     try:
+        if prologue := os.environ.pop(PROLOGUE, None):
+            pkgutil.resolve_name(prologue)()
         _run_script(os.path.abspath(sys.argv[0]))
     except BaseException as error:
         if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
@@ -27,6 +38,19 @@ def main() -> None:
         # As after an uncaught exception, so that exit handlers do not wait for the other ranks.
         sys.last_value = error
         sys.exit(status)
+
+
+def _take_ctrl_c_once() -> None:
+    """It comes from the terminal and from the launcher, and the second must not break into the script's clean-up."""
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > 1:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
 
 
 def _run_script(path: str) -> None:
@@ -42,7 +66,9 @@ def _run_script(path: str) -> None:
 def _describe(error: BaseException) -> tuple[str, str, int]:
     rank = f"rank {os.environ['RANK']}"
     if isinstance(error, KeyboardInterrupt):
-        return lifeline.FAILED, "interrupted.", 130
+        return lifeline.STOPPED, "interrupted.", 128 + signal.SIGINT
+    if isinstance(error, Stopped):
+        return lifeline.STOPPED, error.message, error.args[0]
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):
             return lifeline.FAILED, f"{rank} exited with status {error.code}.", error.code % 256 or 1
@@ -53,4 +79,5 @@ def _describe(error: BaseException) -> tuple[str, str, int]:
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames))
-    return lifeline.FAILED, f"{rank} failed:\n{trace.rstrip()}", 1
+    advice = advice_on(error)
+    return lifeline.FAILED, f"{rank} failed:\n{trace}{f'potluck: {advice}' if advice else ''}".rstrip(), 1

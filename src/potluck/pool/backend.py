@@ -6,7 +6,6 @@ flight and share one wait for the link's latency. Sums are taken in rank order, 
 
 import atexit
 import functools
-import itertools
 import queue
 import threading
 import zlib
@@ -37,7 +36,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def join_process_group(place: Place) -> None:
+def join_process_group(place: Place) -> Mailbox:
     assert place.pool_port is not None
     mailbox = Mailbox(place.pool_port, place.pool_token, place.rank)
     atexit.register(mailbox.close)
@@ -48,6 +47,7 @@ def join_process_group(place: Place) -> None:
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
     dist.init_process_group(NAME, store=dist.HashStore(), rank=place.rank, world_size=place.world_size)
+    return mailbox
 
 
 class _Work(dist.Work):
@@ -105,7 +105,7 @@ class PoolGroup(dist.ProcessGroup):
         self._whole_pool = whole_pool
         self._name = name
         self._number = zlib.crc32(name.encode())
-        self._sequence = itertools.count()
+        self._issued = 0
         self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._complete_in_order, name="potluck-collectives", daemon=True)
         self._thread.start()
@@ -118,6 +118,9 @@ class PoolGroup(dist.ProcessGroup):
 
     def setGroupName(self, name: str) -> None:
         self._name = name
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._issued
 
     def shutdown(self) -> None:
         self._queue.put(None)
@@ -219,7 +222,8 @@ class PoolGroup(dist.ProcessGroup):
     alltoall = alltoall_base = all_to_all_single = recv_anysource = _unsupported
 
     def _header(self, operation: str, tensor: Tensor, tag: int | None = None) -> Header:
-        sequence = next(self._sequence) if tag is None else tag
+        self._issued += tag is None
+        sequence = self._issued if tag is None else tag
         return Header(operation, dtype_name(tensor.dtype), tuple(tensor.shape), self._number, sequence)
 
     def _send(self, target: int, header: Header, tensor: Tensor) -> None:

@@ -11,6 +11,8 @@ from potluck.pool import packets
 from potluck.pool.frames import Frame, FrameParser, Header
 
 _Slot = tuple[int, int, int, bool]
+#: The group number of notices, of which only each rank's latest is kept.
+_BOARD = 0xFFFFFFFF
 
 
 def _slot(source: int, header: Header) -> _Slot:
@@ -26,6 +28,7 @@ class Mailbox:
         self._sending = threading.Lock()
         self._arrival = threading.Condition()
         self._frames: defaultdict[_Slot, deque[Frame]] = defaultdict(deque)
+        self._notices: dict[int, bytes] = {}
         self._failure: PotluckError | None = None
         self._owner = os.getpid()
         threading.Thread(target=self._read, name="potluck-mailbox", daemon=True).start()
@@ -59,6 +62,12 @@ class Mailbox:
             )
         return frame
 
+    def post(self, notice: bytes) -> None:
+        self.send(packets.EVERYONE, Header("send", "uint8", (len(notice),), _BOARD, 0), memoryview(notice))
+
+    def notice_of(self, rank: int) -> bytes | None:
+        return self._notices.get(rank)
+
     def close(self) -> None:
         """Say goodbye, and wait for the launcher to hang up: a socket that closes early can lose unread data."""
         if os.getpid() != self._owner:
@@ -79,6 +88,9 @@ class Mailbox:
             while len(raw := stream.read(packets.HEADER.size)) == packets.HEADER.size:
                 _, source, _, length = packets.parse_header(raw)
                 for frame in parsers[source].feed(stream.read(length)):
+                    if frame.header.group == _BOARD:
+                        self._notices[source] = bytes(frame.payload)
+                        continue
                     with self._arrival:
                         self._frames[_slot(source, frame.header)].append(frame)
                         self._arrival.notify_all()

@@ -29,16 +29,20 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-async def dial(url: str, *, ping: bool = False) -> ClientConnection:
-    options = {**_OPTIONS, "ping_interval": 10 if ping else None}
+async def dial(
+    url: str, *, ping: bool = False, direct: bool = False, patience: float = HANDSHAKE_SECONDS
+) -> ClientConnection:
+    options = {**_OPTIONS, "ping_interval": 10 if ping else None, "open_timeout": patience}
     # A proxy that the environment names is honoured, but it cannot reach this machine's loopback.
     is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
-    return await connect(url, proxy=None if is_local else True, **options)
+    return await connect(url, proxy=None if is_local or direct else True, **options)
 
 
-async def listen(handler: Callable[[ServerConnection], Awaitable[None]], host: str, port: int) -> Server:
+async def listen(
+    handler: Callable[[ServerConnection], Awaitable[None]], host: str, port: int, *, ping: bool = False
+) -> Server:
     try:
-        return await serve(handler, host, port, **_OPTIONS)
+        return await serve(handler, host, port, **{**_OPTIONS, "ping_interval": 10 if ping else None})
     except OSError as error:
         raise PotluckError(
             f"cannot listen on {host}:{port}: {describe_failure(error)}. "

@@ -41,6 +41,8 @@ class SharedBatchNorm(ForwardPatch):
         self._group = group
         self._cursor = cursor
 
+    # The lazy form of `torch.compiler.disable`, which would import the compiler now.
+    @torch._disable_dynamo
     def __call__(self, input: Tensor) -> Tensor:
         norm: Any = self.module
         share = self._cursor.share

@@ -99,7 +99,7 @@ class ExactSync:
                 parts.append((gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1))
                 # Anything that arrives later, as under reentrant checkpointing, then shows as missed.
                 parameter.grad = None
-        flat = torch.cat(parts)
+        flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
         return bucket, flat, self._group.all_reduce(flat)
 
     def _sum_sparse(self, keys: list[int]) -> dict[int, Tensor]:

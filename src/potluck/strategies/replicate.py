@@ -4,20 +4,22 @@ import itertools
 import struct
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor, nn
 
 from potluck.data.cursor import Cursor
 from potluck.errors import Notes, PotluckError
 from potluck.group import Group
+from potluck.halt import Halt
 from potluck.strategies import agreement, batchnorm
 from potluck.strategies.compressed import CompressedSync
 from potluck.strategies.exact import ExactSync
 
-_HEADER = struct.Struct("<dQ")
+_HEADER = struct.Struct("<dQB")
 
 
 class Replicate:
-    def __init__(self, group: Group, sync: str, cursor: Cursor, notes: Notes) -> None:
+    def __init__(self, group: Group, sync: str, cursor: Cursor, notes: Notes, halt: Halt) -> None:
         #: Every parameter of the prepared models and optimizers. A parameter's key is its position.
         self.parameters: list[Tensor] = []
         #: A backward exchanges BatchNorm's statistics, so even a rank of weight zero has gradients to give.
@@ -26,9 +28,11 @@ class Replicate:
         self._compressed = sync == "compressed"
         self._cursor = cursor
         self._notes = notes
+        self._halt = halt
         self._keys: dict[int, int] = {}
         self._unwatched: list[int] = []
         self._embeddings: set[int] = set()
+        self._sparse: set[int] = set()
         self._norms: list[nn.Module] = []
         self._syncs: dict[int, ExactSync | CompressedSync] = {}
         self._listener: Callable[[int], None] | None = None
@@ -48,12 +52,12 @@ class Replicate:
 
     def add_model(self, model: nn.Module) -> None:
         self.add_parameters(model.parameters(), model.buffers())
-        if self._group.size == 1:
-            return
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and self.knows(module.weight):
                 self._embeddings.add(self._keys[id(module.weight)])
-            elif batchnorm.is_batch_norm(module) and module not in self._norms:
+                if module.sparse:
+                    self._sparse.add(self._keys[id(module.weight)])
+            elif self._group.size > 1 and batchnorm.is_batch_norm(module) and module not in self._norms:
                 self._add_batch_norm(module)
 
     def backward(self, run_backward: Callable[[], None]) -> None:
@@ -67,14 +71,28 @@ class Replicate:
         if slot not in self._syncs:
             self._syncs[slot] = self._new_sync()
         sync = self._syncs[slot]
-        meeting = self._group.begin("run.backward", _HEADER.pack(weight, len(self.parameters)))
+        meeting = self._group.begin("run.backward", _HEADER.pack(weight, len(self.parameters), self._halt.asked))
         # BatchNorm's exchanges would fall between the buckets at different points on different ranks.
         sync.begin(meeting, overlap and not self.joins_statistics)
         self._listen(sync.gradient_ready, run_backward)
-        weights, counts = zip(*(_HEADER.unpack(header) for _, header in meeting.wait()), strict=True)
+        weights, counts, signals = zip(*(_HEADER.unpack(header) for _, header in meeting.wait()), strict=True)
+        self._halt.agreed = max(signals)
         if len(set(counts)) > 1:
             raise PotluckError("the ranks train different parameters. Call run.prepare alike on all of them.")
         return sync.finish(weight), sum(weights)
+
+    def sum_copies(self, gradients: dict[int, Tensor], weight: float) -> tuple[dict[int, Tensor], float]:
+        """Gradients and their weight, summed exactly over the ranks, on the CPU."""
+        keys, weights = zip(*self._group.meet_json("saving a half-made step", [list(gradients), weight]), strict=True)
+        totals = {}
+        for key in sorted({key for theirs in keys for key in theirs}):
+            total = totals[key] = torch.zeros(self.parameters[key].shape, dtype=self.parameters[key].dtype)
+            if key in gradients:
+                total.add_(gradients[key].cpu())
+            self._group.all_reduce(total).wait()
+            if key in self._sparse:
+                totals[key] = total.to_sparse(1)
+        return totals, sum(weights)
 
     def refuse_stray_gradients(self) -> None:
         """Raise if a gradient that never went through `run.backward` is about to be used."""

@@ -1,0 +1,99 @@
+"""Builds the parts of a run and joins them up."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from potluck import lifeline
+from potluck.checkpoint.archive import Archive
+from potluck.checkpoint.belongings import Belongings
+from potluck.checkpoint.keeper import Keeper
+from potluck.connect import connect
+from potluck.data import randomness, results
+from potluck.data.course import Course
+from potluck.data.cursor import Cursor
+from potluck.data.loader import Table
+from potluck.data.pace import Pace
+from potluck.errors import Notes, advise_on_uncaught_errors
+from potluck.halt import Halt
+from potluck.hardware import memory
+from potluck.hardware.autocast import Autocast
+from potluck.hardware.devices import claim_device
+from potluck.place import find_place
+from potluck.preparation import Preparer
+from potluck.report.progress import ProgressBar
+from potluck.report.summary import Summary
+from potluck.report.trackers import open_tracker
+from potluck.settings import Settings, resolve
+from potluck.step import Stepper
+from potluck.strategies.replicate import Replicate
+from potluck.terms import agree_on_terms
+
+_CHECKPOINTS_KEPT = 3
+
+
+class Assembly:
+    def __init__(self, asked: Mapping[str, Any], imposed: Mapping[str, Any]) -> None:
+        """`imposed` settings overrule all others, without a word."""
+        lifeline.tell(lifeline.RUNNING)
+        advise_on_uncaught_errors()
+        place = find_place()
+        self.notes = notes = Notes(speaks=place.local_rank == 0)
+        settings, overruled = resolve(place.command_line, asked)
+        settings = Settings(**{**vars(settings), **imposed})
+        for note in overruled:
+            notes.once(note)
+        self.device = device = claim_device(place, notes)
+        self.group = group = connect(place, device, notes)
+        self.terms = terms = agree_on_terms(settings, place, device, group, notes)
+        randomness.adopt_main_generator(group, "potluck.Run()'s random state")
+
+        self.cursor, halt, main = Cursor(), Halt(), terms.main
+        self.course = Course(self.cursor, group, device, notes)
+        proportions = tuple(place.shares or [1.0] * group.size)
+        table = Table(group, device, proportions, self.cursor, self.course, notes, marks_last=terms.accumulate > 1)
+        self.autocast = Autocast(device, terms.precision)
+        self.replicas = Replicate(group, terms.sync, self.cursor, notes, halt)
+        self.stepper = Stepper(
+            self.replicas, self.cursor, notes, alone=group.size == 1, accumulate=terms.accumulate, scaled=terms.scaled
+        )
+        self.belongings = Belongings(notes, will_be_saved=main.checkpoint_dir is not None)
+        self.preparer = Preparer(
+            table,
+            self.replicas,
+            self.stepper,
+            self.autocast,
+            self.belongings,
+            mixed=terms.mixed,
+            spans_machines=place.spans_machines,
+            global_mean=lambda loss: self.mean(loss, self.stepper.last_count),
+        )
+        self.archive = Archive(table, self.stepper, self.belongings, main.checkpoint_keep or _CHECKPOINTS_KEPT)
+        targets = ["stdout"] if main.log_to is None else main.log_to
+        self.trackers = [open_tracker(target) for target in targets] if group.rank == 0 else []
+
+        watchers = self.cursor.watchers
+        watchers.append(self.course)
+        if place.speed < 1:
+            watchers.append(Pace(place.speed, device, self.cursor, group.usage))
+        if (lifeline.is_held() or group.size > 1) if main.progress is None else main.progress:
+            # Each machine of a pool has someone watching it. A cluster's nodes usually share one log.
+            speaks = group.rank == 0 or (place.pool_port is not None and place.local_rank == 0)
+            watchers += [ProgressBar(self.course, self.stepper)] * speaks + [Summary(table, speaks)]
+        if main.checkpoint_dir is not None:
+            watchers.append(Keeper(self.archive, table, self.stepper, halt, main.checkpoint_dir, main.checkpoint_every))
+        if place.memory is not None:
+            memory.cap(device, place.memory, notes)
+
+    def begin_training(self) -> None:
+        """At the first backward, and the first after a load."""
+        if self.course.must_seek:
+            self.course.refuse_restart()
+        self.belongings.forget_loaded()
+        if self.terms.main.checkpoint_dir and self.course.epochs is None and not self.cursor.open:
+            self.notes.once(
+                "checkpoints are taken between a prepared loader's batches and between run.epochs, and this loop uses "
+                "neither. Call run.save yourself."
+            )
+
+    def mean(self, value: Any, count: Any) -> Any:
+        return results.mean(value, results.weight_of(self.cursor.share, count), self.group)

@@ -1,0 +1,114 @@
+"""Saves and loads a whole run. Only rank 0 touches the disk, so machines need not share one."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck import wire
+from potluck.checkpoint import encoding
+from potluck.checkpoint.belongings import Belongings
+from potluck.checkpoint.shelf import Shelf
+from potluck.data import randomness
+from potluck.data.loader import Table
+from potluck.errors import PotluckError
+from potluck.hardware.memory import on_the_host
+from potluck.step import Stepper
+from potluck.tensor_bytes import dtype_name, dtype_named
+
+
+class NotSavedError(PotluckError):
+    """Writing failed. Every rank raises this, so they are still in step."""
+
+
+class Archive:
+    def __init__(self, table: Table, stepper: Stepper, belongings: Belongings, keep: int) -> None:
+        self._table = table
+        self._group = table.group
+        self._stepper = stepper
+        self._belongings = belongings
+        self._keep = keep
+        self._shelves: dict[str, Shelf] = {}
+        self._random_at_start = torch.get_rng_state()
+
+    def require_writable(self, folder: str) -> None:
+        self._on_main("potluck.Run()'s checkpoint folder", lambda: self._shelf(folder).require_writable())
+
+    def save(self, folder: str, label: str, random: dict[str, Any] | None = None) -> str:
+        """The new checkpoint's path. `random` is this rank's generators, if they were captured a moment ago."""
+        with on_the_host():
+            mine = random or randomness.capture_rank(self._table.device)
+            everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode(mine))]
+            progress = self._stepper.capture()
+
+            def write() -> str:
+                encoder = encoding.Encoder()
+                state = {
+                    **self._belongings.capture(),
+                    "progress": progress,
+                    "position": self._table.course.position(everyones),
+                    "random_at_start": self._random_at_start,
+                }
+                outline = encoder.encode(state)
+                return str(self._shelf(folder).write(progress["step"], outline, encoder.tensors, self._keep))
+
+            return str(self._on_main(label, write, NotSavedError))
+
+    def load(self, folder: str, label: str, at_start: bool) -> str | None:
+        """The path of what was loaded; None if the folder has no checkpoint."""
+        with on_the_host():
+            found = self._fetch(folder, label)
+        if found is None:
+            return None
+        path, state = found
+        progress, position, random_at_start = (state.pop(key) for key in ("progress", "position", "random_at_start"))
+        self._belongings.restore(state, path)
+        self._stepper.restore(progress, self._group.rank == 0)
+        self._table.course.seek(position, at_once=not at_start)
+        if at_start:
+            # So that an unseeded split, made between here and the loop, is the one that the first start made.
+            self._random_at_start = random_at_start
+            torch.set_rng_state(random_at_start)
+        return path
+
+    def _fetch(self, folder: str, label: str) -> tuple[str, dict[str, Any]] | None:
+        tensors: dict[str, torch.Tensor] = {}
+
+        def read() -> Any:
+            if (found := self._shelf(folder).read_newest()) is None:
+                return None
+            tensors.update(found[2])
+            return str(found[0]), found[1], {name: (dtype_name(t.dtype), t.shape) for name, t in tensors.items()}
+
+        # A meeting first, so that a rank which is here alone is told before any reading.
+        self._group.meet(label)
+        if (contents := self._on_main(label, read)) is None:
+            return None
+        path, outline, layouts = contents
+        if self._group.rank > 0:
+            for name, (dtype, shape) in layouts.items():
+                tensors[name] = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+        filled = [tensors[name].view(-1).view(torch.uint8) for name in layouts if tensors[name].numel()]
+        for pending in [self._group.broadcast(raw) for raw in filled]:
+            pending.wait()
+        return path, encoding.decode(outline, tensors)
+
+    def _on_main(self, label: str, work: Callable[[], Any], failure: type[PotluckError] = PotluckError) -> Any:
+        """Rank 0's result, or its error, on every rank."""
+        outcome: dict[str, Any] = {}
+        if self._group.rank == 0:
+            try:
+                outcome["result"] = work()
+            except PotluckError as error:
+                outcome["error"] = str(error)
+        outcome = json.loads(self._group.share(label, json.dumps(outcome).encode()))
+        if "error" in outcome:
+            raise failure(outcome["error"])
+        return outcome["result"]
+
+    def _shelf(self, folder: str) -> Shelf:
+        """One for each folder, since it remembers which checkpoints were damaged."""
+        return self._shelves.setdefault(os.fspath(Path(folder).absolute()), Shelf(folder))

@@ -1,0 +1,152 @@
+"""The prepared objects that have a state. Each is known by its kind and its turn: `model 0`, `optimizer 1`."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from potluck import gates
+from potluck.checkpoint.encoding import Encoder
+from potluck.errors import Notes, PotluckError
+from potluck.hardware.memory import count_as_on_device
+from potluck.plain_model import load_weights, weights_of
+
+# These follow the device and the version of torch, not the training.
+_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+_FIX = "Prepare the same objects in the same order, or use another folder."
+
+
+class Belongings:
+    def __init__(self, notes: Notes, will_be_saved: bool) -> None:
+        #: Nothing has trained since these were made or loaded.
+        self.is_fresh = True
+        #: There has been a backward since any optimizer last stepped.
+        self.awaits_update = False
+        self._notes = notes
+        self._will_be_saved = will_be_saved
+        self._objects: dict[str, Any] = {}
+        self._first_rates: dict[str, list[float]] = {}
+        #: A loaded checkpoint's entries, kept until training begins for objects that are prepared later.
+        self._loaded: dict[str, dict[str, Any]] | None = None
+        self._source = ""
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [item for item in self._objects.values() if isinstance(item, Optimizer)]
+
+    def add(self, item: Any) -> None:
+        if not hasattr(item, "state_dict") or any(item is known for known in self._objects.values()):
+            return
+        kind = _kind_of(item)
+        name = f"{kind} {sum(_kind_of(known) == kind for known in self._objects.values())}"
+        self._objects[name] = item
+        if isinstance(item, Optimizer):
+            # Wrappers that skip Optimizer.__init__ take no hooks.
+            with contextlib.suppress(AttributeError):
+                item.register_step_post_hook(self._note_update)
+            self._first_rates[name] = [
+                float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups
+            ]
+        if self._will_be_saved:
+            # An object that cannot be saved should fail now, not after the first epoch.
+            Encoder().encode(self._entry(name)["state"], name)
+        if self._loaded is not None:
+            self._require_fit([name], self._loaded)
+            self._apply(name)
+            if gates.is_scheduler(item):
+                self._settle_rates()
+
+    def capture(self) -> dict[str, dict[str, Any]]:
+        schedules = any(map(gates.is_scheduler, self._objects.values()))
+        if not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers):
+            self._notes.once("the scheduler is not in the checkpoint, and would start anew. Pass it to run.prepare.")
+        waiting = {name: entry for name, entry in (self._loaded or {}).items() if name not in self._objects}
+        return waiting | {name: self._entry(name) for name in self._objects}
+
+    def restore(self, entries: dict[str, dict[str, Any]], source: str) -> None:
+        """Nothing changes unless everything fits."""
+        self._source = source
+        self._require_fit(list(self._objects), entries)
+        self._loaded, self.is_fresh = entries, True
+        for name in self._objects:
+            self._apply(name)
+
+    def _settle_rates(self) -> None:
+        """Building a scheduler sets its optimizer's rates to those of step 0, even after they were loaded."""
+        for name, item in self._objects.items():
+            if isinstance(item, Optimizer) and self._loaded is not None and name in self._loaded:
+                for group, saved in zip(item.param_groups, self._loaded[name]["state"]["param_groups"], strict=False):
+                    group.update({key: saved[key] for key in ("lr", "betas", "momentum") if key in saved})
+
+    def forget_loaded(self) -> None:
+        for name in sorted((self._loaded or {}).keys() - self._objects.keys()):
+            self._notes.once(f"{name} in {self._source} is not restored: training began before it was prepared.")
+        self._loaded, self.is_fresh = None, False
+
+    def _note_update(self, *_: Any) -> None:
+        self.awaits_update = False
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        item = self._objects[name]
+        state = weights_of(item, copy=False) if isinstance(item, nn.Module) else item.state_dict()
+        return {"class": type(item).__name__, "state": state, "first_rates": self._first_rates.get(name)}
+
+    def _require_fit(self, names: list[str], entries: dict[str, dict[str, Any]]) -> None:
+        for name in names:
+            if name in entries and (misfit := _misfit(self._objects[name], entries[name])):
+                kind = _kind_of(self._objects[name])
+                raise PotluckError(f"{self._source} is from another {kind}: {misfit}. {_FIX}")
+
+    def _apply(self, name: str) -> None:
+        assert self._loaded is not None
+        item, entry = self._objects[name], self._loaded.get(name)
+        if entry is None:
+            self._notes.once(f"{name} ({type(item).__name__}) is not in {self._source}, so it starts anew.")
+        elif isinstance(item, nn.Module):
+            load_weights(item, entry["state"])
+            entry["state"] = weights_of(item, copy=False)
+        elif isinstance(item, Optimizer):
+            groups = [
+                {**saved, **{key: group[key] for key in _IMPLEMENTATION if key in group}}
+                for group, saved in zip(item.param_groups, entry["state"]["param_groups"], strict=True)
+            ]
+            item.load_state_dict({**entry["state"], "param_groups": groups})
+            count_as_on_device(part for state in item.state.values() for part in state.values())
+            if entry["first_rates"] != self._first_rates[name]:
+                self._notes.once(
+                    f"the learning rate goes on from {self._source}, which began with {entry['first_rates']}, not "
+                    f"{self._first_rates[name]}. To change it, set it in optimizer.param_groups after run.prepare."
+                )
+                self._first_rates[name] = entry["first_rates"]
+        else:
+            item.load_state_dict(entry["state"])
+
+
+def _kind_of(item: Any) -> str:
+    if isinstance(item, nn.Module | Optimizer):
+        return "model" if isinstance(item, nn.Module) else "optimizer"
+    return "scheduler" if gates.is_scheduler(item) else "object"
+
+
+def _misfit(item: Any, entry: dict[str, Any]) -> str | None:
+    if isinstance(item, nn.Module):
+        mine, saved = (
+            {key: list(value.shape) if isinstance(value, Tensor) else "a value" for key, value in weights.items()}
+            for weights in (weights_of(item, copy=False), entry["state"])
+        )
+        for key in mine | saved:
+            if mine.get(key) != saved.get(key):
+                return f"{key} is {saved.get(key, 'absent')} there and {mine.get(key, 'absent')} here"
+        return None
+    if type(item).__name__ != entry["class"]:
+        return f"it holds {entry['class']}, not {type(item).__name__}"
+    if not hasattr(item, "load_state_dict"):
+        return f"{entry['class']} has no load_state_dict"
+    if isinstance(item, Optimizer):
+        here, there = (
+            [len(g["params"]) for g in groups] for groups in (item.param_groups, entry["state"]["param_groups"])
+        )
+        if here != there:
+            return f"its groups have {there} parameters there and {here} here"
+    return None

@@ -1,0 +1,36 @@
+"""A model's weights under the plain model's keys, whether or not it or its parts are compiled."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+
+_COMPILED = "_orig_mod"
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return model.get_submodule(_COMPILED) if _COMPILED in model._modules else model
+
+
+def plain_key(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != _COMPILED)
+
+
+def weights_of(model: nn.Module, copy: bool) -> dict[str, Any]:
+    """The `state_dict`, on the CPU if it is a copy. Tied weights stay one tensor."""
+    state = model.state_dict(keep_vars=True)
+    weights: Any = OrderedDict()
+    taken: dict[int, Tensor] = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor) and id(value) not in taken:
+            taken[id(value)] = value.detach().to("cpu", copy=True) if copy else value.detach()
+        weights[plain_key(key)] = taken.get(id(value), value)
+    weights._metadata = {plain_key(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    return weights  # type: ignore[no-any-return]
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    state = model.state_dict()
+    for key in state:
+        state[key] = weights[plain_key(key)]
+    model.load_state_dict(state)

@@ -1,0 +1,87 @@
+"""`potluck check` on a sound script, and on the same script with one planted mistake."""
+
+import os
+
+import pytest
+from support.processes import EXAMPLES
+
+SOUND = """
+import numpy as np, torch, potluck
+from torch import nn
+from torch.nn.functional import cross_entropy, normalize
+from torch.utils.checkpoint import checkpoint
+
+run = potluck.Run(precision="bf16", checkpoint_dir="saved", checkpoint_every=1, log_to="log.jsonl")
+np.random.seed(0)
+text = torch.tensor(np.random.randint(1, 20, (64, 8)))
+labels = torch.where(torch.arange(8) <= text[:, :1] % 8, text.flip(1), -100)
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, i): return text[i] * (torch.rand(8) > 0.1), labels[i]
+
+block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3, batch_first=True)
+model = nn.Sequential(nn.Embedding(20, 16), block, nn.Linear(16, 20))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+loader = torch.utils.data.DataLoader(Augmented(), 12, shuffle=True)
+model, optimizer = run.prepare(model, optimizer)
+loader = run.prepare(loader)
+try:
+    for epoch in run.epochs(2):
+        for x, y in loader:
+            out = checkpoint(model, x, use_reentrant=False)
+            run.backward(cross_entropy(out.flatten(0, 1), y.flatten()), count=(y >= 0).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            run.log({"epoch": epoch})
+            run.save("saved")
+            torch.save(model.state_dict(), "best.pt")
+finally:
+    open("final.txt", "w").close()
+"""
+BACKWARD = "run.backward(cross_entropy(out.flatten(0, 1), y.flatten()), count=(y >= 0).sum())"
+CONTRASTIVE = "run.backward(cross_entropy(normalize(out[:, 0]) @ normalize(out[:, 1]).T, torch.arange(len(x))))"
+
+
+def check(shell, source, *options):
+    return shell.potluck("check", "--cpu", *options, shell.script(source))
+
+
+def test_dropout_and_augmentation_are_no_alarm_and_nothing_is_saved(shell):
+    process = check(shell, SOUND, "--virtual", 3).succeeds()
+    assert process.out.startswith("OK: 5 step(s)")
+    assert [name for name in os.listdir() if not name.startswith(".log-")] == ["script.py"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "where", "cause"),
+    [
+        ({", count=(y >= 0).sum()": ""}, "loss at step 1", "run.backward got no count"),
+        ({BACKWARD: CONTRASTIVE}, "loss at step 1", "in-batch negatives"),
+        (
+            {"loader = run.prepare(loader)": "", BACKWARD: "run.backward(out.square().mean())"},
+            "batches at step 1",
+            "an unprepared loader",
+        ),
+        ({"np.random.seed(0)": ""}, "batches at step 1", "unseeded data"),
+        ({BACKWARD: "run.backward(out.square().sum())"}, "loss at step 1", "a sum over samples"),
+        ({"lr=0.01": "lr=0.01 * run.world_size"}, "weights at step 1", "depends on run.world_size"),
+    ],
+)
+def test_a_planted_mistake_is_found(shell, changes, where, cause):
+    source = SOUND
+    for old, new in changes.items():
+        assert old in source
+        source = source.replace(old, new)
+    difference, likely = check(shell, source).fails().out.splitlines()
+    assert where in difference
+    assert cause in likely
+
+
+def test_a_script_that_cannot_be_checked_is_explained(shell):
+    assert "never called run.backward" in check(shell, "print('hello')").error()
+    assert "ZeroDivisionError" in check(shell, "1 / 0").fails().err
+
+
+def test_the_twin_passes(shell):
+    assert shell.potluck("check", "--cpu", EXAMPLES / "potluck_loop.py").succeeds().out.startswith("OK: 5 step(s)")

@@ -1,0 +1,92 @@
+"""Real processes that crash, are told to stop, and start again."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support.processes import posix_only
+from support.training import SAVING, TRAINEE, assert_weights_are_plains, order, plain_steps, steps_in
+
+
+def launch(shell, ranks, *options):
+    return shell.potluck("launch", "--cpu", "--virtual", ranks, *options, TRAINEE)
+
+
+def test_case_12_saved_on_2_ranks_and_resumed_on_1_and_on_4(shell):
+    order(crash_at=8)
+    assert "a planted fault" in launch(shell, 2, "--shares", "3,1", *SAVING).fails().err
+    shutil.copytree("saved", "copy")
+    for ranks, folder in ((1, "saved"), (4, "copy")):
+        process = launch(shell, ranks, "--checkpoint-dir", folder).succeeds()
+        assert "step 7, epoch 1" in process.err
+        assert steps_in(process) == plain_steps()[7:]
+        assert_weights_are_plains()
+
+
+def test_restarts_go_on_from_the_checkpoint(shell):
+    order(crash_at=8)
+    process = launch(shell, 2, "--max-restarts", 1, *SAVING).succeeds()
+    assert process.err.count("a planted fault\n") == process.err.count("restart 1 of 1") == 1
+    assert steps_in(process) == plain_steps()[:8] + plain_steps()[7:]
+    assert_weights_are_plains()
+
+
+def test_restarts_run_out(shell):
+    process = shell.potluck("launch", "--cpu", "--max-restarts", 2, shell.script("print('try'); exit(3)")).fails()
+    assert (process.out, process.popen.returncode) == ("try\n" * 3, 3)
+
+
+def start_paused(shell, how):
+    order(pause_at=7)
+    Path("potluck.toml").write_text('checkpoint_dir = "saved"')
+    process = shell.python(TRAINEE) if how == "python" else launch(shell, 2, "--max-restarts", 1)
+    return process.wait_for("step 7")
+
+
+@posix_only
+@pytest.mark.parametrize("how", ["python", "launch"])
+@pytest.mark.parametrize("status", [130, 143])
+def test_a_signal_saves_at_the_next_step(shell, how, status):
+    first = start_paused(shell, how)
+    first.press_ctrl_c() if status == 130 else first.popen.send_signal(signal.SIGTERM)
+    first.wait_for("saving at the next step")
+    Path("go").touch()
+    assert first.fails().popen.returncode == status
+    assert "stopped on request" in first.err.splitlines()[-1]
+    assert "Traceback" not in first.err
+    assert len(steps_in(first)) in (7, 8)
+    assert steps_in(first, shell.python(TRAINEE).succeeds()) == plain_steps()
+    assert_weights_are_plains()
+
+
+@posix_only
+@pytest.mark.parametrize("how", ["python", "launch"])
+def test_a_second_ctrl_c_stops_at_once(shell, how):
+    process = start_paused(shell, how)
+    process.press_ctrl_c()
+    process.wait_for("saving at the next step").press_ctrl_c()
+    process.fails()
+    assert [path.name for path in Path("saved").iterdir()] == ["000001-step5"]
+
+
+@posix_only
+def test_a_pool_saves_when_a_joiner_is_stopped_and_needs_no_shared_disk(shell):
+    (elsewhere := shell.folder / "elsewhere").mkdir()
+    order(pause_at=7)
+    runs = []
+    for start in range(2):
+        host, invite = shell.host("--checkpoint-dir", "saved", TRAINEE)
+        with type(shell)(elsewhere) as other:
+            joiner = other.join(invite, TRAINEE)
+            if start == 0:
+                host.wait_for("step 7")
+                joiner.press_ctrl_c()
+                joiner.wait_for("saving at the next step")
+                Path("go").touch()
+            for machine in (host, joiner):
+                assert machine.succeeds() if start else "stopped on request" in machine.fails().err
+        runs.append(host)
+    assert steps_in(*runs) == plain_steps()
+    assert not (elsewhere / "saved").exists()
+    assert_weights_are_plains()
