@@ -9,6 +9,7 @@ _LIBRARIES = (
     _PACKAGE,
     os.path.dirname(os.__file__) + os.sep,
     "<frozen ",
+    "<string>",
 )
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 

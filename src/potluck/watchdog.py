@@ -8,14 +8,14 @@ import os
 import sys
 import threading
 import time
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
 from potluck import lifeline
-from potluck.errors import say, users_line
-from potluck.group import Pending, explain_parting, name_ranks
+from potluck.errors import is_users_file, say
+from potluck.group import explain_parting, name_ranks
+from potluck.main_stack import main_stack
 
 END = "the end of the script"
 _TICK_SECONDS = 0.4
@@ -24,7 +24,7 @@ _SLOW_SECONDS = 10.0
 #: What the other ranks posted may be out of date, so it must be seen this many times running.
 _SIGHTINGS = 3
 _C10D = dist.distributed_c10d.__file__ if dist.is_available() else ""
-_RUN = os.path.join(os.path.dirname(__file__), "run.py")
+_RUN, _GROUP = (os.path.join(os.path.dirname(__file__), name) for name in ("run.py", "group.py"))
 
 
 class Board(Protocol):
@@ -72,7 +72,7 @@ class Watchdog:
     def _watch_quietly(self) -> None:
         try:
             self._watch()
-        except (RuntimeError, AttributeError):
+        except (RuntimeError, AttributeError, ValueError):
             # The group or its store is gone. The main thread reports that, if it is a fault.
             return
 
@@ -81,14 +81,14 @@ class Watchdog:
         seen: tuple[Any, int] = (None, 0)
         started, since, waiting_since = -1, 0.0, 0.0
         while not self._stop.wait(_TICK_SECONDS):
-            mine, now = _own_stand(), time.monotonic()
-            if mine.started != started:
-                started, since, waiting_since = mine.started, now, now
-            waiting_since = waiting_since if mine.call else now
-            notice = mine if now - since >= _STALL_SECONDS else None
-            if notice != posted:
-                self._board.post(json.dumps(posted := notice).encode())
-            if notice is None or mine.call is None:
+            count, now = _collectives_started(), time.monotonic()
+            if count != started:
+                started, since, waiting_since = count, now, now
+            mine = _stand_at(started) if now - since >= _STALL_SECONDS else None
+            if mine != posted:
+                self._board.post(json.dumps(posted := mine).encode())
+            if mine is None or mine.call is None:
+                waiting_since = since if mine is None else now
                 continue
             stands = [mine if rank == self._rank else self._stand_of(rank) for rank in range(self._size)]
             picture = [stand and stand[:3] for stand in stands]
@@ -124,29 +124,33 @@ def _whereabouts(rank: int, stand: Stand | None) -> str:
     return f"rank {rank}, which is at {stand.line or 'no line of the script'}"
 
 
-def _own_stand() -> Stand:
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    call, kind = _call_in(innermost)
+def _collectives_started() -> int:
     world: Any = dist.group.WORLD
-    return Stand(world._get_sequence_number_for_group(), call, kind, users_line(innermost))
+    return int(world._get_sequence_number_for_group())
 
 
-def _call_in(frame: FrameType | None) -> tuple[str | None, str | None]:
+def _stand_at(started: int) -> Stand:
     call = kind = None
-    while frame is not None:
-        code = frame.f_code
-        if code is Pending.wait.__code__:
+    stack = main_stack()
+    for file, _, function in stack:
+        if (file, function) == (_GROUP, "wait"):
             call, kind = "a loader's loop", "potluck"
-        elif kind == "potluck" and code.co_filename == _RUN:
-            call = "potluck.Run()" if code.co_name == "__init__" else f"run.{code.co_name}"
-        elif kind == "potluck" and code.co_name == "meet_at_end":
+        elif kind == "potluck" and file == _RUN:
+            call = "potluck.Run()" if function == "__init__" else f"run.{function}"
+        elif kind == "potluck" and function == "meet_at_end":
             call = END
-        elif code.co_filename == _C10D and kind != "potluck":
+        elif file == _C10D and kind != "potluck":
             # The innermost call is the one that the backend sees.
-            is_world = frame.f_locals.get("group", 0) in (None, dist.group.WORLD) and "tag" not in frame.f_locals
-            call, kind = f"dist.{code.co_name}", kind if call else code.co_name if is_world else None
-        frame = frame.f_back
-    return call, kind
+            call, kind = f"dist.{function}", kind if call else _kind_of(function)
+    lines = (f"{os.path.basename(file)}:{line}" for file, line, _ in stack if is_users_file(file))
+    return Stand(started, call, kind, next(lines, ""))
+
+
+def _kind_of(function: str) -> str | None:
+    """Ranks may rightly wait in different calls if those are between pairs, or in smaller groups."""
+    groups = list(dist.distributed_c10d._world.pg_group_ranks.values())
+    is_partial = "send" in function or "recv" in function or any(len(ranks) < dist.get_world_size() for ranks in groups)
+    return None if is_partial else function
 
 
 def _abort(message: str) -> None:

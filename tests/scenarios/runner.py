@@ -1,5 +1,6 @@
 """Runs every scenario on this rank, and saves the results for test_loops.py."""
 
+import faulthandler
 import inspect
 import random
 import sys
@@ -43,6 +44,7 @@ def main(device):
         from support import fake_device
 
         fake_device.install()
+    faulthandler.enable()
     run, results = potluck.Run(), {}
     assert run.device.type == device
     for name in sys.argv[2:] or SCENARIOS:

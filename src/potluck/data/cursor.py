@@ -1,5 +1,6 @@
 """Which batch the script is working on. Loops nest, as when evaluation runs in the middle of an epoch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,10 @@ class Cursor:
         self.backwards = 0
         # `next(iter(loader))` ends its loop at once, and the script then works on that batch.
         self._abandoned: Pass | None = None
+
+    def hooks(self, name: str) -> list[Callable[[Pass], None]]:
+        """The watchers' methods of that name which do something. Empty calls would show in a tiny model's step."""
+        return [getattr(w, name) for w in self.watchers if getattr(type(w), name) is not getattr(Watcher, name)]
 
     def advance(self, loop: Pass, share: Share) -> None:
         self.moment = loop.yielded_at = self.moment + 1

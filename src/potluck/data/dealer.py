@@ -1,6 +1,7 @@
 """Deals batches by index: rank 0 draws them as the plain loader would, and each rank gets a share."""
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -49,7 +50,7 @@ class Deal:
             # Not lazily: a sampler that shuffles in __iter__ must do so before the loader draws its seed.
             self._draws = iter(self._source)
         self._whole = whole
-        return self._hand_out(whole)
+        return self._hand_out(whole) if self._lead or whole else self._pass_on()
 
     def catch_up(self) -> bool:
         """Make the first draw, and skip what the bookmark has done. Says whether the order is the bookmark's."""
@@ -89,6 +90,16 @@ class Deal:
         """Leave a shuffling sampler's own generator where a plain loop that stops early leaves it."""
         if self._unspent is not None:
             self._unspent[0].set_state(self._unspent[1])
+
+    def _pass_on(self) -> Iterator[Any]:
+        """One rank, with no need to look ahead. This is most of what a step costs there, so it does little."""
+        self.catch_up()
+        self._drawn = sys.maxsize
+        for batch in self._draws:
+            batch = batch if type(batch) is list else self._listed(batch)
+            self._shares.append(Share((len(batch),), 0, False, batch))
+            yield batch
+        self._unspent = None
 
     def _hand_out(self, whole: bool) -> Iterator[Any]:
         while True:

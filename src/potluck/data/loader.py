@@ -159,17 +159,18 @@ class PreparedLoader(DataLoader[Any]):
     ) -> Iterator[Any]:
         table, cursor, watchers = self._table, self._table.cursor, self._table.cursor.watchers
         moves = table.device.type != "cpu"
+        on_load, on_want = cursor.hooks("batch_loaded"), cursor.hooks("batch_wanted")
         for watcher in watchers:
             watcher.pass_began(loop)
         try:
             for batch, share in batches:
-                for watcher in watchers:
-                    watcher.batch_loaded(loop)
+                for hook in on_load:
+                    hook(loop)
                 cursor.advance(loop, share)
                 yield tree.to_device(batch, table.device) if moves else batch
                 loop.batch_is_spent = True
-                for watcher in watchers:
-                    watcher.batch_wanted(loop)
+                for hook in on_want:
+                    hook(loop)
             randomness.adopt_main_generator(table.group, "the end of a loader")
             loop.is_finished = True
         finally:
