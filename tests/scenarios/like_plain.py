@@ -197,6 +197,16 @@ def two_backwards_for_one_step(Run):
     return run.state_dict(model)
 
 
+def gradients_that_the_script_keeps(Run):
+    run, model, kept = Run(), mlp(), []
+    model, loader = run.prepare(model, batches(30, 5))
+    for number, batch in enumerate(loader):
+        run.backward(squared_error(model, batch))
+        kept += [model[0].bias.grad.detach()] * (number % 2)
+        model.zero_grad()
+    return kept
+
+
 def thawing_and_parameters_outside_the_model(Run):
     run, model, gain = Run(), mlp(), nn.Parameter(torch.ones(2))
     model[0].requires_grad_(False)

@@ -38,6 +38,7 @@ class ExactSync:
         self._parameters = parameters
         self._expected: list[int] = []
         self._plan: list[list[int]] = []
+        self._buffers: dict[int, Tensor] = {}
         self._meeting: Meeting | None = None
         self._overlaps = False
         self._used: set[int] = set()
@@ -85,7 +86,7 @@ class ExactSync:
         self._sent = []
         expected = [key for key in anywhere if key not in only_sparse]
         if expected != self._expected:
-            self._expected, self._plan = expected, in_buckets(expected, parameters)
+            self._expected, self._plan, self._buffers = expected, in_buckets(expected, parameters), {}
         return totals
 
     def _send(self, bucket: list[int], densify: bool = False) -> tuple[list[int], Tensor, Pending]:
@@ -99,8 +100,18 @@ class ExactSync:
                 parts.append((gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1))
                 # Anything that arrives later, as under reentrant checkpointing, then shows as missed.
                 parameter.grad = None
-        flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        flat = torch.cat(parts, out=self._buffer_for(bucket, parts)) if len(parts) > 1 else parts[0].contiguous()
         return bucket, flat, self._group.all_reduce(flat)
+
+    def _buffer_for(self, bucket: list[int], parts: list[Tensor]) -> Tensor | None:
+        """The last step's, if no gradient still views it. On a CPU, fresh memory costs a page fault every 4 KiB."""
+        if not parts[0].is_cpu or bucket not in self._plan:
+            return None
+        buffer = self._buffers.get(bucket[0])
+        if buffer is None or buffer.dtype != parts[0].dtype or _users_of(buffer) > _users_of(torch.empty(1)):
+            buffer = self._buffers[bucket[0]] = parts[0].new_empty(sum(map(len, parts)))
+        # An alias, so that a collective or a gradient that holds it counts as a user.
+        return buffer.detach()
 
     def _sum_sparse(self, keys: list[int]) -> dict[int, Tensor]:
         mine = {}
@@ -116,6 +127,10 @@ class ExactSync:
             total = torch.sparse_coo_tensor(torch.cat(indices, 1), torch.cat(values), like.shape, check_invariants=True)
             totals[key] = total.coalesce().to(like.device)
         return totals
+
+
+def _users_of(tensor: Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def _laid_out_like(flat: Tensor, parameter: Tensor) -> Tensor:
