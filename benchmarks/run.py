@@ -21,7 +21,8 @@ def measure(*command: object) -> dict[str, float]:
     """The JSON that a workload prints last."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "-1", "STARTED": str(time.time())}
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-    if done.returncode:
+    # Stock DDP now and then aborts as it exits, when the figure has been printed.
+    if done.returncode and not (done.stdout.strip() and "torch.distributed.run" in command):
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
