@@ -13,11 +13,16 @@ from potluck.data.course import Course
 from potluck.data.cursor import Cursor
 from potluck.data.loader import Table
 from potluck.data.pace import Pace
+from potluck.data.shares import Proportions
 from potluck.errors import Notes, advise_on_uncaught_errors
 from potluck.halt import Halt
 from potluck.hardware import memory
 from potluck.hardware.autocast import Autocast
 from potluck.hardware.devices import claim_device
+from potluck.hardware.headroom import Headroom
+from potluck.pacing.laps import Stopwatch
+from potluck.pacing.roster import call_the_roll
+from potluck.pacing.steering import Steering
 from potluck.place import find_place
 from potluck.preparation import Preparer
 from potluck.report.progress import ProgressBar
@@ -26,6 +31,7 @@ from potluck.report.trackers import open_tracker
 from potluck.settings import Settings, resolve
 from potluck.step import Stepper
 from potluck.strategies.replicate import Replicate
+from potluck.strategies.reunion import Reunion
 from potluck.terms import agree_on_terms
 
 _CHECKPOINTS_KEPT = 3
@@ -49,10 +55,14 @@ class Assembly:
 
         self.cursor, halt, main = Cursor(), Halt(), terms.main
         self.course = Course(self.cursor, group, device, notes)
-        proportions = tuple(place.shares or [1.0] * group.size)
+        headroom = Headroom(device, place.memory, place.local_size if place.virtual or device.type == "cpu" else 1)
+        roster = call_the_roll(place, device, headroom, group)
+        proportions = Proportions(roster.first_shares)
+        stopwatch = Stopwatch(self.cursor, group.usage, device, headroom, roster.follows_speed or group.direct is None)
+        steering = Steering(group, roster, stopwatch, proportions, terms.sync, notes)
         table = Table(group, device, proportions, self.cursor, self.course, notes, marks_last=terms.accumulate > 1)
         self.autocast = Autocast(device, terms.precision)
-        self.replicas = Replicate(group, terms.sync, self.cursor, notes, halt)
+        self.replicas = Replicate(group, steering, self.cursor, notes, halt)
         self.stepper = Stepper(
             self.replicas, self.cursor, notes, alone=group.size == 1, accumulate=terms.accumulate, scaled=terms.scaled
         )
@@ -67,7 +77,9 @@ class Assembly:
             spans_machines=place.spans_machines,
             global_mean=lambda loss: self.mean(loss, self.stepper.last_count),
         )
-        self.archive = Archive(table, self.stepper, self.belongings, main.checkpoint_keep or _CHECKPOINTS_KEPT)
+        self.archive = Archive(
+            table, self.stepper, self.replicas, self.belongings, main.checkpoint_keep or _CHECKPOINTS_KEPT
+        )
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if group.rank == 0 else []
 
@@ -75,6 +87,8 @@ class Assembly:
         watchers.append(self.course)
         if place.speed < 1:
             watchers.append(Pace(place.speed, device, self.cursor, group.usage))
+        if group.size > 1:
+            watchers += [stopwatch, Reunion(self.replicas, self.course)]
         if (lifeline.is_held() or group.size > 1) if main.progress is None else main.progress:
             # Each machine of a pool has someone watching it. A cluster's nodes usually share one log.
             speaks = group.rank == 0 or (place.pool_port is not None and place.local_rank == 0)

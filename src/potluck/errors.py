@@ -32,6 +32,11 @@ def say(message: str) -> None:
     sys.stderr.flush()
 
 
+def printable(text: object, limit: int = 2000) -> str:
+    """Another machine's words, made safe for this one's terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:limit])
+
+
 class Notes:
     """Says each distinct note once, and only in the process that speaks for its machine."""
 

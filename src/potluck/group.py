@@ -2,15 +2,16 @@
 
 Every exchange opens with a *meeting*: one all-gather of a fixed-size card that says what each rank is doing, and
 where. Cards always match in size, so ranks that have parted ways are named at once, and never hang or sum garbage.
-`all_reduce`, `broadcast` and `all_gather` carry no card, and may only follow a meeting.
+`all_reduce`, `broadcast` and `post` carry no card, and may only follow a meeting.
 """
 
+import contextlib
 import json
 import struct
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ import torch.distributed as dist
 from potluck.errors import PeerLostError, PotluckError, users_line
 from potluck.tensor_bytes import bytes_of
 
+#: The label of a rank that has left a loop early, perhaps because it is failing.
+LEAVING = "an early end of a loop"
 _INLINE = 384
 _CARD = struct.Struct(f"<48s72sQ{_INLINE}s")
 _LENGTH = struct.Struct("<Q")
@@ -38,14 +41,33 @@ class Usage:
 
     waited: float = 0.0
     sent: int = 0
+    #: Seconds in shrinking and expanding messages, and in writing checkpoints.
+    coding: float = 0.0
+    saving: float = 0.0
     #: Called before each one starts, on a device that is slowed on purpose.
     pace: Callable[[], None] | None = None
+    #: Called when one fails because a rank is gone, in a pool that goes on without it. It does not return.
+    on_loss: Callable[[], None] | None = None
 
-    def sending(self, size: int) -> "Usage":
+    def start(self, size: int, call: Callable[..., Any], *arguments: Any) -> Any:
         if self.pace is not None:
             self.pace()
         self.sent += size
-        return self
+        # A pool sends on this thread, and holds it up when the link is full.
+        started = time.perf_counter()
+        work = call(*arguments)
+        self.waited += time.perf_counter() - started
+        return work
+
+    @contextlib.contextmanager
+    def spent_coding(self) -> Iterator[None]:
+        if self.pace is not None:
+            self.pace()
+        started = time.perf_counter()
+        yield
+        if self.pace is not None:
+            self.pace()
+        self.coding += time.perf_counter() - started
 
 
 class Pending:
@@ -66,6 +88,10 @@ class Pending:
         started = time.perf_counter()
         try:
             work.wait()
+        except PeerLostError:
+            if self._usage is not None and self._usage.on_loss is not None:
+                self._usage.on_loss()
+            raise
         except PotluckError:
             raise
         except RuntimeError as error:
@@ -74,6 +100,18 @@ class Pending:
             self._usage.waited += time.perf_counter() - started
         if self._then is not None:
             self._then()
+
+
+class Parcel:
+    """Every rank's message, on its way."""
+
+    def __init__(self, pending: Pending, contents: Callable[[], list[bytes]]) -> None:
+        self._pending = pending
+        self._contents = contents
+
+    def wait(self) -> list[bytes]:
+        self._pending.wait()
+        return self._contents()
 
 
 class Meeting:
@@ -92,7 +130,8 @@ class Meeting:
         cards = [_CARD.unpack(card.numpy().data) for card in self._cards]
         if any(card[0] != cards[0][0] for card in cards):
             calls = [[field.rstrip(b"\0").decode(errors="replace") for field in card[:2]] for card in cards]
-            raise PotluckError(explain_parting(calls))
+            is_secondary = any(label == LEAVING for label, _ in calls)
+            raise (PeerLostError if is_secondary else PotluckError)(explain_parting(calls))
         return [(length, inline[:length]) for _, _, length, inline in cards]
 
 
@@ -124,15 +163,19 @@ class Group:
         if self.size == 1:
             return Meeting(Pending(None), [mine])
         cards = [torch.empty_like(mine) for _ in range(self.size)]
-        usage = self.usage.sending(_CARD.size)
-        _LATEST_MEETINGS.append(work := self.host.allgather([cards], [mine]))
-        return Meeting(Pending(work, usage), cards)
+        _LATEST_MEETINGS.append(work := self.usage.start(_CARD.size, self.host.allgather, [cards], [mine]))
+        return Meeting(Pending(work, self.usage), cards)
 
     def meet(self, label: str, message: bytes = b"") -> list[bytes]:
         """Every rank's message. One round if all are short, else two."""
         if self.size == 1:
             return [message]
-        return self._complete(self.begin(label, message).wait(), message, _INLINE)
+        starts = self.begin(label, message).wait()
+        longest = max(length for length, _ in starts)
+        if longest <= _INLINE:
+            return [start for _, start in starts]
+        rests = self._gather_padded(message[_INLINE:], longest - _INLINE).wait()
+        return [(start + rest)[:length] for (length, start), rest in zip(starts, rests, strict=True)]
 
     def meet_json(self, label: str, value: Any) -> list[Any]:
         return [json.loads(message) for message in self.meet(label, json.dumps(value).encode())]
@@ -148,12 +191,22 @@ class Group:
         self.broadcast(buffer).wait()
         return bytes(bytes_of(buffer))
 
-    def all_gather(self, message: bytes, room: int) -> list[bytes]:
-        """Every rank's message. One round if all fit in `room`, which must be the same on every rank."""
-        heads = self._gather_padded(_LENGTH.pack(len(message)) + message[:room], _LENGTH.size + room)
-        lengths = [_LENGTH.unpack_from(head)[0] for head in heads]
-        starts = [(n, head[_LENGTH.size : _LENGTH.size + n]) for n, head in zip(lengths, heads, strict=True)]
-        return self._complete(starts, message, room)
+    @property
+    def posts_any_size(self) -> bool:
+        """Whether `post` needs no round of its own to compare sizes."""
+        return hasattr(self.host, "all_gather_bytes")
+
+    def post(self, message: bytes, same_size: bool = False) -> Parcel:
+        """Start sending a message to all. With `same_size`, the caller vouches that all ranks' are equally long."""
+        if self.posts_any_size:
+            messages: list[bytes] = []
+            work = self.usage.start(len(message), self.host.all_gather_bytes, message, messages)
+            return Parcel(Pending(work, self.usage), lambda: messages)
+        if same_size:
+            return self._gather_padded(message, len(message))
+        lengths = [_LENGTH.unpack(raw)[0] for raw in self._gather_padded(_LENGTH.pack(len(message)), 8).wait()]
+        padded = self._gather_padded(message, max(lengths))
+        return Parcel(Pending(None), lambda: [raw[:n] for raw, n in zip(padded.wait(), lengths, strict=True)])
 
     def all_reduce(self, tensor: torch.Tensor) -> Pending:
         """Start summing a contiguous tensor in place."""
@@ -170,24 +223,16 @@ class Group:
     def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Pending:
         if self.size == 1:
             return Pending(None)
-        usage = self.usage.sending(size)
+        usage = self.usage
         if tensor.device.type == "cpu":
-            return Pending(call(self.host, tensor), usage)
+            return Pending(usage.start(size, call, self.host, tensor), usage)
         if self.direct is not None:
-            return Pending(call(self.direct, tensor), usage)
+            return Pending(usage.start(size, call, self.direct, tensor), usage)
         staged = tensor.cpu()
-        return Pending(call(self.host, staged), usage, lambda: tensor.copy_(staged))
+        return Pending(usage.start(size, call, self.host, staged), usage, lambda: tensor.copy_(staged))
 
-    def _complete(self, starts: list[tuple[int, bytes]], message: bytes, sent: int) -> list[bytes]:
-        longest = max(length for length, _ in starts)
-        if longest <= sent:
-            return [start for _, start in starts]
-        rests = self._gather_padded(message[sent:], longest - sent)
-        return [(start + rest)[:length] for (length, start), rest in zip(starts, rests, strict=True)]
-
-    def _gather_padded(self, message: bytes, size: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
+    def _gather_padded(self, message: bytes, size: int) -> Parcel:
+        mine = torch.frombuffer(bytearray(message.ljust(size or 1, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in range(self.size)]
-        usage = self.usage.sending(size)
-        Pending(self.host.allgather([parts], [mine]), usage).wait()
-        return [bytes(bytes_of(part)) for part in parts]
+        work = self.usage.start(size, self.host.allgather, [parts], [mine])
+        return Parcel(Pending(work, self.usage), lambda: [bytes(bytes_of(part))[:size] for part in parts])

@@ -23,6 +23,8 @@ class Halt:
         #: The signal that reached this rank, and the one that all ranks know of; or 0.
         self.asked = 0
         self.agreed = 0
+        #: The same for a pool's wish to start its workers again with other members.
+        self.regroup_asked = self.regroup_agreed = False
 
     def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
         """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""

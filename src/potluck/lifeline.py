@@ -11,6 +11,8 @@ import psutil
 VARIABLE = "POTLUCK_LIFELINE"
 #: What a worker can report: it has made a Run, and that Run will save when it gets a signal.
 RUNNING, SAVES = "running", "saves"
+#: From rank 0 of a pool: training has begun, with the text RESUMABLE if it could resume; a machine only slows it.
+TRAINING, RESUMABLE, DRAG = "training", "resumable", "drag"
 #: How it can end: it failed; it failed only because another rank did; it was asked to stop.
 FAILED, BEREFT, STOPPED = "failed", "bereft", "stopped"
 SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."

@@ -31,6 +31,11 @@ class Place:
     #: The loopback port at which the launcher takes a pool's traffic, and the token that opens it.
     pool_port: int | None = None
     pool_token: str = ""
+    #: This machine's name in a pool. A link that is only rehearsed has none.
+    machine: str = ""
+    #: How many times the pool has started its workers again, and where the host leaves its last step for that.
+    generation: int = 0
+    rescue_dir: str | None = None
 
     @property
     def spans_machines(self) -> bool:

@@ -98,6 +98,7 @@ class Preparer:
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
         agreement.require_same("optimizer", agreement.outline_optimizer(optimizer), self._table.group)
         self._optimizers.append(optimizer)
+        self._strategy.optimizers.append(optimizer)
         self.adopt_new_parameters()
         placement.move_state(optimizer)
         if self._stepper.can_hold or self._table.group.size > 1:

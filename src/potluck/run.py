@@ -30,7 +30,7 @@ class Run:
         precision: `fp32` (the default: no autocast), `bf16`, `fp16`, or `auto` for the fastest safe one per device.
             `bf16-forced` and `fp16-forced` run even where the device does them badly.
         strategy: `replicate` (the default) or `auto`.
-        sync: `exact`, `compressed` or `auto`.
+        sync: `exact`, `compressed`, `local` or `auto`.
         accumulate: how many loader batches make one step.
         checkpoint_dir: a folder to save in, and to resume from when it holds a checkpoint.
         checkpoint_every: steps between checkpoints. By default there is one after each epoch.
@@ -165,6 +165,7 @@ class Run:
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
         with on_the_host():
+            self._parts.replicas.agree_if_apart("run.state_dict")
             return weights_of(model, copy=True)
 
     def save(self, dir: str | os.PathLike[str]) -> None:

@@ -15,7 +15,7 @@ from potluck.errors import SettingError
 FILE_NAME = "potluck.toml"
 PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
 STRATEGIES = ("replicate", "auto")
-SYNCS = ("exact", "compressed", "auto")
+SYNCS = ("exact", "compressed", "local", "auto")
 TRACKERS = ("stdout", "tensorboard", "wandb", "mlflow")
 
 _PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}

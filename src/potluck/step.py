@@ -227,9 +227,10 @@ class Stepper:
         values = [total._values() if total.is_sparse else total for total in totals.values()]
         if values and not math.isclose(divisor, 1.0, rel_tol=1e-15):
             torch._foreach_div_(values, divisor)
-        # The sums are the same on every rank, so all ranks reach the same verdict.
+        # Sums are the same on every rank, so all ranks reach the same verdict.
         overflowed = self._scale is not None and not _all_finite(values)
-        self._conclude(overflowed)
+        # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
+        self._conclude(overflowed and not self._strategy.steps_apart)
         if self._scale is not None:
             self._scale.update(overflowed)
         return {} if overflowed else totals

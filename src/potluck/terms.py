@@ -52,12 +52,13 @@ def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Gr
 
 
 def _choose_sync(requested: str | None, place: Place, group: Group, notes: Notes) -> str:
+    """`auto` is left only where there is a link to measure."""
     if group.size == 1:
-        if requested == "compressed":
-            notes.once("sync compressed is not used: one device sends no gradients.")
+        if requested in ("compressed", "local") and not place.machine:
+            notes.once(f"sync {requested} is not used: one device sends nothing.")
         return "exact"
-    if requested in (None, "auto") and place.pool_port is not None:
-        notes.once("sync auto: exact, which sends every gradient whole. On a home link, --sync compressed is faster.")
-    elif requested == "auto":
-        notes.once("sync auto: exact.")
-    return "compressed" if requested == "compressed" else "exact"
+    requested = requested or ("exact" if place.pool_port is None else "auto")
+    if requested == "auto" and place.pool_port is None and (group.direct is not None or not place.spans_machines):
+        notes.once("sync auto: exact, since the devices are joined directly.")
+        return "exact"
+    return requested

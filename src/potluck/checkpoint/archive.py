@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from potluck.data.loader import Table
 from potluck.errors import PotluckError
 from potluck.hardware.memory import on_the_host
 from potluck.step import Stepper
+from potluck.strategies.replicate import Replicate
 from potluck.tensor_bytes import dtype_name, dtype_named
 
 
@@ -25,10 +27,11 @@ class NotSavedError(PotluckError):
 
 
 class Archive:
-    def __init__(self, table: Table, stepper: Stepper, belongings: Belongings, keep: int) -> None:
+    def __init__(self, table: Table, stepper: Stepper, replicas: Replicate, belongings: Belongings, keep: int) -> None:
         self._table = table
         self._group = table.group
         self._stepper = stepper
+        self._replicas = replicas
         self._belongings = belongings
         self._keep = keep
         self._shelves: dict[str, Shelf] = {}
@@ -40,6 +43,9 @@ class Archive:
     def save(self, folder: str, label: str, random: dict[str, Any] | None = None) -> str:
         """The new checkpoint's path. `random` is this rank's generators, if they were captured a moment ago."""
         with on_the_host():
+            self._replicas.agree(label, thorough=True)
+            started, usage = time.perf_counter(), self._group.usage
+            waited = usage.waited
             mine = random or randomness.capture_rank(self._table.device)
             everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode(mine))]
             progress = self._stepper.capture()
@@ -55,7 +61,9 @@ class Archive:
                 outline = encoder.encode(state)
                 return str(self._shelf(folder).write(progress["step"], outline, encoder.tensors, self._keep))
 
-            return str(self._on_main(label, write, NotSavedError))
+            path = str(self._on_main(label, write, NotSavedError))
+            usage.saving += time.perf_counter() - started - (usage.waited - waited)
+            return path
 
     def load(self, folder: str, label: str, at_start: bool) -> str | None:
         """The path of what was loaded; None if the folder has no checkpoint."""
@@ -65,6 +73,8 @@ class Archive:
             return None
         path, state = found
         progress, position, random_at_start = (state.pop(key) for key in ("progress", "position", "random_at_start"))
+        # So that no change from before the load is merged after it.
+        self._replicas.agree(label, thorough=True)
         self._belongings.restore(state, path)
         self._stepper.restore(progress, self._group.rank == 0)
         self._table.course.seek(position, at_once=not at_start)

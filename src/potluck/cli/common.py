@@ -18,7 +18,7 @@ Virtual = Annotated[int | None, typer.Option(metavar="N", help="Run N ranks on o
 Cpu = Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is an accelerator.")]
 Precision = Annotated[str | None, typer.Option(metavar="P", help="fp32 (default), bf16, fp16 or auto.")]
 Strategy = Annotated[str | None, typer.Option(metavar="S", help="replicate (default) or auto.")]
-Sync = Annotated[str | None, typer.Option(metavar="S", help="exact, compressed or auto.")]
+Sync = Annotated[str | None, typer.Option(metavar="S", help="exact, compressed, local or auto.")]
 Accumulate = Annotated[int | None, typer.Option(metavar="K", help="Make one step of K batches.")]
 CheckpointDir = Annotated[str | None, typer.Option(metavar="DIR", help="Save here, and resume from here.")]
 CheckpointEvery = Annotated[int | None, typer.Option(metavar="K", help="Save every K steps. Default: every epoch.")]

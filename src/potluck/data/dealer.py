@@ -14,7 +14,7 @@ from potluck import wire
 from potluck.data import randomness
 from potluck.data.cursor import Bookmark
 from potluck.data.fingerprint import digest
-from potluck.data.shares import Share, cut, span
+from potluck.data.shares import Proportions, Share, cut, span
 from potluck.errors import PotluckError
 from potluck.group import Group
 
@@ -27,11 +27,14 @@ class Deal:
     """
 
     def __init__(
-        self, source: Iterable[Any], group: Group, proportions: tuple[float, ...], lead: int, start: Bookmark
+        self, source: Iterable[Any], group: Group, proportions: Proportions, lead: int, start: Bookmark, ahead: int = 0
     ) -> None:
+        """`ahead` is the most batches that any rank's workers read ahead."""
         self._source = source
         self._group = group
         self._proportions = proportions
+        # Fixed so far ahead that no rank has cut that batch yet.
+        self._coming = deque([proportions.current] * (ahead + 1))
         self._lead = lead
         self._start = start
         self._whole = False
@@ -82,6 +85,8 @@ class Deal:
         self._taken += 1
         while not self._ended and self._drawn < self._taken + self._lead:
             self._draw()
+        if self._group.size > 1:
+            self._coming.append(self._proportions.current)
         share = self._shares.popleft()
         share.is_last = self._ended and self._taken == self._drawn
         return share
@@ -109,7 +114,8 @@ class Deal:
                 self._unspent = None
                 return
             batch = self._waiting.popleft()
-            sizes = () if whole else cut(len(batch), self._proportions)
+            proportions = self._coming.popleft() if self._group.size > 1 else (1.0,)
+            sizes = () if whole else cut(len(batch), proportions)
             self._shares.append(Share(sizes, self._group.rank, False, batch))
             if whole or self._group.size == 1:
                 yield batch

@@ -14,7 +14,7 @@ from potluck.data.course import Course
 from potluck.data.cursor import Bookmark, Cursor, Pass
 from potluck.data.dealer import Deal, Dealer
 from potluck.data.samplers import EpochTeller, OwnState
-from potluck.data.shares import Share
+from potluck.data.shares import Proportions, Share
 from potluck.errors import Notes
 from potluck.group import Group
 
@@ -25,7 +25,7 @@ class Table:
 
     group: Group
     device: torch.device
-    proportions: tuple[float, ...]
+    proportions: Proportions
     cursor: Cursor
     course: Course
     notes: Notes
@@ -47,7 +47,8 @@ def length_of(sized: Any) -> int | None:
 class PreparedLoader(DataLoader[Any]):
     """Reads like the loader that it was made from: `len`, `dataset`, `batch_size` and `sampler` are the global ones."""
 
-    def __init__(self, loader: DataLoader[Any], table: Table, most_read_ahead: int) -> None:
+    def __init__(self, loader: DataLoader[Any], table: Table, most_read_ahead: int, persists: bool = False) -> None:
+        """`persists`: some rank keeps its workers from pass to pass."""
         # No `super().__init__`: this is a DataLoader only so that libraries which check the type accept it.
         self._plain = loader
         self._table = table
@@ -55,6 +56,9 @@ class PreparedLoader(DataLoader[Any]):
         self._own_state = OwnState(loader)
         self._name = table.course.enrol(self)
         self._lead = 256 + most_read_ahead if table.group.size > 1 else int(table.marks_last)
+        self._ahead = most_read_ahead
+        self._persists = persists
+        self._slicer: streams.SlicingCollate | None = None
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._ready_made = loader.batch_sampler is None
         self._source = loader.sampler if self._ready_made else loader.batch_sampler
@@ -65,8 +69,8 @@ class PreparedLoader(DataLoader[Any]):
         changes: dict[str, Any] = {"_iterator": None, "in_order": True}
         if self._is_stream or self._ready_made:
             compared = self._is_stream and table.group.size > 1
-            changes["collate_fn"] = streams.SlicingCollate(
-                loader.collate_fn, table.proportions, table.group.rank, self._ready_made, compared
+            changes["collate_fn"] = self._slicer = streams.SlicingCollate(
+                loader.collate_fn, table.proportions.current, table.group.rank, self._ready_made, compared
             )
         if not self._is_stream:
             changes["sampler" if self._ready_made else "batch_sampler"] = self._dealer
@@ -108,12 +112,17 @@ class PreparedLoader(DataLoader[Any]):
     def _open(self, start: Bookmark, resumes: bool) -> Iterator[Any]:
         table, deal = self._table, None
         self._epochs.begin_pass()
+        # Workers cut with their own copy of the slicer, made when they start.
+        if self._slicer is not None and not self._persists:
+            self._slicer.proportions = table.proportions.current
         if self._is_stream:
             batches = self._open_stream(start)
         else:
             randomness.part_from_main(table.group)
             assert self._source is not None
-            deal = self._dealer.deal = Deal(self._source, table.group, table.proportions, self._lead, start)
+            deal = self._dealer.deal = Deal(
+                self._source, table.group, table.proportions, self._lead, start, self._ahead
+            )
             batches = self._with_shares(self._start_inner(), deal)
             if resumes and not deal.catch_up():
                 table.notes.once(
@@ -154,6 +163,14 @@ class PreparedLoader(DataLoader[Any]):
         randomness.part_from_main(group)
         return stream.read_alone(self._table.marks_last) if group.size == 1 else stream.read_together(group)
 
+    def _update_slicer(self, slicer: streams.SlicingCollate, loop: Pass) -> None:
+        proportions = self._table.proportions
+        if not self._ahead:
+            slicer.proportions = proportions.current
+        elif loop.has_trained and slicer.proportions != proportions.current:
+            when = "never change: turn persistent_workers off" if self._persists else "change at the next pass"
+            self._table.notes.once(f"this loader's workers cut its batches, so its shares {when}.")
+
     def _loop(
         self, batches: Iterator[tuple[Any, Share]], loop: Pass, deal: Deal | None, resumes: bool
     ) -> Iterator[Any]:
@@ -169,6 +186,8 @@ class PreparedLoader(DataLoader[Any]):
                 cursor.advance(loop, share)
                 yield tree.to_device(batch, table.device) if moves else batch
                 loop.batch_is_spent = True
+                if self._slicer is not None:
+                    self._update_slicer(self._slicer, loop)
                 for hook in on_want:
                     hook(loop)
             randomness.adopt_main_generator(table.group, "the end of a loader")

@@ -24,9 +24,9 @@ def prepare_loader(loader: DataLoader[Any], table: Table, spans_machines: bool) 
     facts = {"number of samples": length_of(loader.dataset), "batch_size": loader.batch_size}
     if is_stream:
         facts["num_workers (which orders a stream)"] = loader.num_workers
-    reports = table.group.meet_json("run.prepare(loader)", [facts, read_ahead(loader)])
+    reports = table.group.meet_json("run.prepare(loader)", [facts, read_ahead(loader), loader.persistent_workers])
     main = reports[0][0]
-    for rank, (theirs, _) in enumerate(reports):
+    for rank, (theirs, *_) in enumerate(reports):
         for name, value in main.items():
             if theirs.get(name) != value:
                 raise PotluckError(
@@ -35,7 +35,7 @@ def prepare_loader(loader: DataLoader[Any], table: Table, spans_machines: bool) 
                 )
     if not is_stream and main["number of samples"] and (spans_machines or fingerprint.is_plain(loader.dataset)):
         _compare_samples(loader.dataset, table, spans_machines)
-    return PreparedLoader(loader, table, max(ahead for _, ahead in reports))
+    return PreparedLoader(loader, table, max(report[1] for report in reports), any(r[2] for r in reports))
 
 
 def _compare_samples(dataset: Any, table: Table, spans_machines: bool) -> None:

@@ -17,6 +17,13 @@ def cut(size: int, proportions: tuple[float, ...]) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+@dataclass
+class Proportions:
+    """Each rank's part of the batches that are cut from now on. All ranks change it at the same step."""
+
+    current: tuple[float, ...]
+
+
 def span(sizes: Sequence[int], rank: int) -> slice:
     """A rank's part of the batch. An empty part is replaced by a filler: the batch's first sample."""
     start = sum(sizes[:rank])

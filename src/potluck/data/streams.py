@@ -16,7 +16,7 @@ _REPORT = struct.Struct("<qQdd")
 _ENDED = -1
 
 
-@dataclass(frozen=True)
+@dataclass
 class SlicingCollate:
     """Runs in the DataLoader's workers. Gives this rank's share, all the shares' sizes, and the batch's digest."""
 

@@ -43,6 +43,11 @@ def describe(device: torch.device) -> DeviceFacts:
     return DeviceFacts(device.type, str(device), native_bf16=torch.bfloat16 in dtypes, native_fp16=torch.half in dtypes)
 
 
+def name_of(device: torch.device) -> str:
+    is_card = device.type in ("cuda", "xpu")
+    return str(torch.get_device_module(device).get_device_name(device)) if is_card else device.type
+
+
 def _cpu_has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         features = torch.cpu.get_capabilities()

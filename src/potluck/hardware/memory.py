@@ -29,7 +29,7 @@ class CpuCap(TorchDispatchMode):
         self.peak = 0
         self.is_paused = False
         self._limit = limit
-        self._used = 0
+        self.used = 0
         self._live: dict[int, tuple[int, object]] = {}
         # A DataLoader's workers stand for the host, not the device.
         if hasattr(os, "register_at_fork"):
@@ -50,17 +50,17 @@ class CpuCap(TorchDispatchMode):
 
     def _admit(self, storage: torch.UntypedStorage) -> None:
         size, key = storage.nbytes(), id(storage)
-        if self._used + size > self._limit:
+        if self.used + size > self._limit:
             raise torch.OutOfMemoryError(
-                f"out of memory on a virtual device: tried to allocate {as_size(size)}, with {as_size(self._used)} "
+                f"out of memory on a virtual device: tried to allocate {as_size(size)}, with {as_size(self.used)} "
                 f"of its {as_size(self._limit)} (--memory) in use."
             )
         self._live[key] = size, weakref.ref(storage, lambda _: self._release(key))
-        self._used += size
-        self.peak = max(self.peak, self._used)
+        self.used += size
+        self.peak = max(self.peak, self.used)
 
     def _release(self, key: int) -> None:
-        self._used -= self._live.pop(key)[0]
+        self.used -= self._live.pop(key)[0]
 
 
 def _makes_tensors(func: Any) -> bool:
@@ -110,10 +110,25 @@ def on_the_host() -> Iterator[None]:
         mode.is_paused = False
 
 
+def used_bytes(device: torch.device) -> int:
+    """Now, counted as in `peak_bytes`."""
+    if (mode := _cpu_cap()) is not None:
+        return mode.used
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    module = torch.get_device_module(device)
+    if device.type != "cpu" and hasattr(module, "memory_allocated"):
+        return int(module.memory_allocated(device))
+    return int(psutil.Process().memory_info().rss)
+
+
 def peak_bytes(device: torch.device) -> int:
     """Of tensors on a GPU or under a cap; else of the whole process."""
     if (mode := _cpu_cap()) is not None:
         return mode.peak
+    if device.type == "mps":
+        # It keeps no peak, but holds on to what it has once needed.
+        return torch.mps.driver_allocated_memory()
     module = torch.get_device_module(device)
     if device.type != "cpu" and hasattr(module, "max_memory_allocated"):
         return int(module.max_memory_allocated(device))

@@ -102,7 +102,7 @@ class PoolGroup(dist.ProcessGroup):
         self._me = rank
         self._ranks = ranks
         self._others = [other for other in range(len(ranks)) if other != rank]
-        self._whole_pool = whole_pool
+        self._everyone_else = [EVERYONE] if whole_pool else [ranks[other] for other in self._others]
         self._name = name
         self._number = zlib.crc32(name.encode())
         self._issued = 0
@@ -156,6 +156,18 @@ class PoolGroup(dist.ProcessGroup):
         header = self._header("all_gather", tensor)
         self._send_to_all(header, tensor)
         return self._later(lambda: _fill(parts, self._collect(header, tensor)), parts)
+
+    def all_gather_bytes(self, message: bytes, messages: list[bytes]) -> _Work:
+        """Potluck's own: the ranks' messages may differ in length. They are added to `messages`."""
+        self._issued += 1
+        header = Header("post", "uint8", (len(message),), self._number, self._issued)
+        for target in self._everyone_else:
+            self._mailbox.send(target, header, memoryview(message))
+
+        def message_of(rank: int) -> bytes:
+            return message if rank == self._ranks[self._me] else bytes(self._mailbox.receive(rank, header).payload)
+
+        return self._later(lambda: messages.extend(map(message_of, self._ranks)), [])
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
         return self.allgather([output.view(len(self._ranks), -1).unbind()], [tensor.reshape(-1)])
@@ -231,7 +243,7 @@ class PoolGroup(dist.ProcessGroup):
 
     def _send_to_all(self, header: Header, tensor: Tensor) -> None:
         payload = bytes_of(tensor)
-        for target in [EVERYONE] if self._whole_pool else [self._ranks[other] for other in self._others]:
+        for target in self._everyone_else:
             self._mailbox.send(target, header, payload)
 
     def _receive(self, source: int, header: Header, like: Tensor) -> Tensor:

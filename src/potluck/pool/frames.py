@@ -17,6 +17,7 @@ OPERATIONS = (
     "gather",
     "scatter",
     "reduce",
+    "post",
 )
 DTYPE_SIZES = {
     "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1,

@@ -55,7 +55,7 @@ class Mailbox:
             frame = self._frames[slot].popleft()
             if not self._frames[slot]:
                 del self._frames[slot]
-        if frame.header != expected:
+        if frame.header != expected and not frame.header.operation == expected.operation == "post":
             raise PotluckError(
                 f"the ranks are in different collectives: rank {source} sent {frame.header}, and rank {self._rank} "
                 f"expected {expected}. Every rank must make the same calls in the same order."

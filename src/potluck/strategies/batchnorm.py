@@ -38,7 +38,7 @@ class SharedBatchNorm(ForwardPatch):
 
     def __init__(self, module: nn.Module, group: Group, cursor: Cursor) -> None:
         super().__init__(module)
-        self._group = group
+        self.group = group
         self._cursor = cursor
 
     # The lazy form of `torch.compiler.disable`, which would import the compiler now.
@@ -51,7 +51,7 @@ class SharedBatchNorm(ForwardPatch):
             return nn.BatchNorm1d.forward(norm, input)
         is_filler = share is not None and share.size == 0
         count = 0 if is_filler else input.numel() // input.shape[1]
-        if self._group.size == 1 and count > 1:
+        if self.group.size == 1 and count > 1:
             return nn.BatchNorm1d.forward(norm, input)
         norm._check_input_dim(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -72,8 +72,8 @@ class SharedBatchNorm(ForwardPatch):
             # Still part of the graph, so that this rank joins the exchange in backward.
             variance = mean = values[:0].sum(dimensions)
         row = torch.stack([torch.full_like(mean, count), mean, variance])
-        rows = [row if rank == self._group.rank else torch.zeros_like(row) for rank in range(self._group.size)]
-        counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self._group).unbind(1)
+        rows = [row if rank == self.group.rank else torch.zeros_like(row) for rank in range(self.group.size)]
+        counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.group).unbind(1)
         total = float(counts[:, 0].detach().sum())
         weights = counts.detach() / max(total, 1)
         mean = (weights * means).sum(0)

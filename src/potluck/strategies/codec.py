@@ -1,77 +1,100 @@
 """Shrinks one rank's gradients for a slow link.
 
-A large matrix travels as two thin int8 factors, an embedding as the rows that were used, and the rest as bf16.
-What the factors miss is kept, and added to the next gradient (error feedback).
+A large matrix travels as two thin int8 factors, an embedding as the rows that were used, a thin matrix as int8, and
+the rest as bf16. What the factors miss is kept, and added to the next gradient (error feedback).
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 RANK = 32
-_POWER_ITERATIONS = 2
 #: A thinner matrix, such as a classifier's head, saves too little to be worth approximating.
 _THINNEST = 4 * RANK
+#: A guess at how many of an embedding's rows a share uses.
+_ROWS_USED = 200
+_SHORTEST_QUANTISED_ROW = 32
 
 #: A kind and its tensors, all on the CPU.
 Piece = list[Any]
+
+
+def piece_bytes(parameter: Tensor, is_embedding: bool) -> int:
+    """About what a gradient of this shape shrinks to."""
+    if parameter.dim() < 2 or not parameter.numel():
+        return 2 * parameter.numel()
+    rows, columns = len(parameter), parameter.numel() // len(parameter)
+    if is_embedding:
+        return min(rows, _ROWS_USED) * columns
+    return rows * columns if min(rows, columns) < _THINNEST else RANK * (rows + columns)
+
+
+def compressed_bytes(parameters: Sequence[Tensor], embeddings: set[int]) -> int:
+    return sum(piece_bytes(p, key in embeddings) for key, p in enumerate(parameters) if p.requires_grad)
 
 
 class Encoder:
     def __init__(self) -> None:
         self._residuals: dict[int, Tensor] = {}
         self._bases: dict[int, Tensor] = {}
-        self._norm = 0.0
+        self._norms: dict[int, float] = {}
         self._generator = torch.Generator().manual_seed(0)
 
-    def encode(self, gradients: Mapping[int, Tensor], embeddings: set[int]) -> dict[int, Piece] | None:
-        """A piece for each gradient, or None if any is not finite."""
-        if not gradients:
-            return {}
-        gradients = {key: g.coalesce() if g.is_sparse else g for key, g in gradients.items()}
-        values = [g.values() if g.is_sparse else g for g in gradients.values()]
-        norms = [torch.linalg.vector_norm(_widened(value)).float() for value in values]
-        norm = float(torch.linalg.vector_norm(torch.stack(norms)))
-        if not norm < float("inf"):
-            return None
-        # The residual follows the gradient's size. Left alone, it would keep a spike that clipping was about to
-        # remove, and replay it for many steps. This also carries it across changes of loss scale and share.
-        carry = norm / self._norm if self._norm else 0.0
-        self._norm = norm
-        return {key: self._piece(key, gradient, key in embeddings, carry) for key, gradient in gradients.items()}
+    def encode(self, key: int, gradient: Tensor, is_embedding: bool, is_late_part: bool = False) -> Piece | None:
+        """None if the gradient is not finite. A late part follows another of the same step, and keeps no residual."""
+        piece = self._piece(key, gradient, is_embedding, is_late_part)
+        is_finite = piece is not None and all(p.isfinite().all() for p in piece[1:] if p.dtype.itemsize > 1)
+        return piece if is_finite else None
 
-    def _piece(self, key: int, gradient: Tensor, is_embedding: bool, carry: float) -> Piece:
+    def _piece(self, key: int, gradient: Tensor, is_embedding: bool, is_late_part: bool) -> Piece | None:
         if gradient.is_complex():
             return ["dense", gradient.cpu()]
         if gradient.is_sparse:
+            gradient = gradient.coalesce()
             return ["sparse", gradient.indices().cpu(), gradient.values().bfloat16().cpu()]
-        if is_embedding:
-            rows = gradient.any(dim=1).nonzero().squeeze(1)
-            if 2 * len(rows) <= len(gradient):
-                return ["rows", rows.int().cpu(), gradient[rows].bfloat16().cpu()]
-        if gradient.dim() < 2 or min(len(gradient), gradient[0].numel()) < _THINNEST:
+        if gradient.dim() < 2 or math.prod(gradient.shape[1:]) < _SHORTEST_QUANTISED_ROW or not len(gradient):
             return ["dense", gradient.bfloat16().cpu()]
-        return self._factors(key, gradient.flatten(1).to(torch.float32, copy=True), carry)
+        matrix = gradient.flatten(1)
+        if is_embedding:
+            # Two passes that are much faster than `any`.
+            rows = ((matrix.amax(dim=1) != 0) | (matrix.amin(dim=1) != 0)).nonzero().squeeze(1)
+            if 2 * len(rows) <= len(matrix):
+                return ["rows", *_quantised(matrix[rows].float().cpu(), dim=1), rows.int().cpu()]
+        if is_late_part or min(matrix.shape) < _THINNEST:
+            return ["rows", *_quantised(matrix.float().cpu(), dim=1)]
+        return self._factors(key, matrix)
 
-    def _factors(self, key: int, matrix: Tensor, carry: float) -> Piece:
-        if key in self._residuals:
-            matrix.add_(self._residuals[key], alpha=carry)
+    def _factors(self, key: int, gradient: Tensor) -> Piece | None:
+        norm = float(torch.linalg.vector_norm(gradient.float()))
+        if not norm < math.inf:
+            return None
+        # The residual follows the gradient's size. Left alone, it would keep a spike that clipping was about to
+        # remove, and replay it for many steps. This also carries it across changes of loss scale and share.
+        earlier, self._norms[key] = self._norms.get(key), norm
+        if earlier:
+            matrix = self._residuals[key]
+            torch.add(gradient, matrix, alpha=min(norm / earlier, 1e30), out=matrix)
+        else:
+            matrix = self._residuals[key] = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         right = self._bases.get(key)
         if right is None:
             right = torch.randn(matrix.shape[1], RANK, generator=self._generator, dtype=torch.float32, device="cpu")
-        for _ in range(_POWER_ITERATIONS):
+        for _ in range(2):
             right = _unit_columns(right).to(matrix.device)
             # On the CPU, because not every device has QR, and a thin one is no faster elsewhere.
             left = torch.linalg.qr((matrix @ right).cpu()).Q
-            right = (matrix.T @ left.to(matrix.device)).cpu()
+            right = (left.T.to(matrix.device) @ matrix).T.cpu()
+        if not right.isfinite().all():
+            del self._norms[key]
+            return None
         if right.any():
             self._bases[key] = right
-        (left, left_steps), (right, right_steps) = _quantised(left), _quantised(right)
+        (left, left_steps), (right, right_steps) = _quantised(left, dim=0), _quantised(right, dim=0)
         piece = ["factors", left, right, left_steps * right_steps]
-        add_piece(matrix, piece, -1.0)
-        self._residuals[key] = matrix
+        matrix.addmm_(*_multipliers([piece], matrix), alpha=-1)
         return piece
 
 
@@ -81,34 +104,39 @@ def decode(pieces: list[Piece], like: Tensor) -> Tensor:
         indices, values = torch.cat([piece[1] for piece in pieces], 1), torch.cat([piece[2] for piece in pieces])
         total = torch.sparse_coo_tensor(indices, values.to(like.dtype), like.shape, check_invariants=True)
         return total.coalesce().to(like.device)
-    total = torch.zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
-    for piece in pieces:
-        add_piece(total, piece)
+    total = torch.empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+    if factors := [piece for piece in pieces if piece[0] == "factors"]:
+        # Side by side, so that one product makes the sum.
+        torch.mm(*_multipliers(factors, total), out=total.view(len(total), -1))
+    else:
+        total.zero_()
+    for kind, *parts in pieces:
+        if kind != "factors":
+            _add_piece(total, kind, [part.to(total.device) for part in parts])
     # Fused optimizers need a gradient with its parameter's strides, as in channels-last.
     return total.to(like.dtype) if like.is_contiguous() else torch.empty_like(like).copy_(total)
 
 
-def add_piece(total: Tensor, piece: Piece, sign: float = 1.0) -> None:
-    kind, *parts = piece
-    parts = [part.to(total.device) for part in parts]
-    if kind == "factors":
-        left, right, steps = parts
-        total.view(len(total), -1).addmm_((left * steps).to(total.dtype), right.T.to(total.dtype), alpha=sign)
-    elif kind == "dense":
-        total.add_(parts[0], alpha=sign)
+def _multipliers(pieces: list[Piece], like: Tensor) -> tuple[Tensor, Tensor]:
+    left = torch.cat([left * steps for _, left, _, steps in pieces], dim=1)
+    return left.to(like), torch.cat([right for _, _, right, _ in pieces], dim=1).to(like).T
+
+
+def _add_piece(total: Tensor, kind: str, parts: list[Tensor]) -> None:
+    if kind == "dense":
+        total.add_(parts[0])
+    elif kind == "sparse":
+        total.index_put_(tuple(parts[0]), parts[1].to(total.dtype), accumulate=True)
+    elif len(parts) == 2:
+        total.view(len(total), -1).add_(parts[0] * parts[1])
     else:
-        indices = (parts[0].long(),) if kind == "rows" else tuple(parts[0])
-        total.index_put_(indices, parts[1].to(total.dtype) * sign, accumulate=True)
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+        total.view(len(total), -1).index_add_(0, parts[2].long(), (parts[0] * parts[1]).to(total.dtype))
 
 
 def _unit_columns(matrix: Tensor) -> Tensor:
     return matrix / matrix.abs().amax(dim=0).clamp_min(1e-30)
 
 
-def _quantised(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    steps = matrix.abs().amax(dim=0).clamp_min(1e-30) / 127
+def _quantised(matrix: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    steps = matrix.abs().amax(dim=dim, keepdim=True).clamp_min(1e-30) / 127
     return (matrix / steps).round().to(torch.int8), steps

@@ -1,14 +1,20 @@
-"""Compressed sync: each rank sends its shrunken gradient to all, in a single round."""
+"""Compressed sync: each rank sends its shrunken gradient to all, and waits for the link once a step.
+
+In a pool, a gradient is shrunk and sent as soon as backward has made it. It goes in a fixed number of parcels that say
+what they hold, so the ranks need not agree on which gradients are ready when.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from potluck import wire
-from potluck.group import Group, Meeting
+from potluck.group import Group, Meeting, Parcel
 from potluck.strategies import codec
+
+_BYTES_A_PARCEL, _MOST_PARCELS = 100_000, 16
 
 
 class CompressedSync:
@@ -23,38 +29,80 @@ class CompressedSync:
         self._embeddings = embeddings
         self._statistics = statistics
         self._encoder = codec.Encoder()
-        self._room = 0
+        size = codec.compressed_bytes(parameters, embeddings)
+        self._count = max(1, min(_MOST_PARCELS, size // _BYTES_A_PARCEL)) if group.posts_any_size else 1
+        self._room = size / self._count
+        #: Gradients that came in several parts, as under reentrant checkpointing. They wait for the end.
+        self._unsteady: set[int] = set()
+        self._meeting: Meeting | None = None
+        self._overlaps = False
+        self._ready: dict[int, int] = {}
+        self._sent: set[int] = set()
+        self._parcels: list[Parcel] = []
 
     def begin(self, meeting: Meeting, overlap: bool) -> None:
-        pass
+        self._meeting, self._overlaps = meeting, overlap
+        self._ready, self._sent, self._parcels = {}, set(), []
 
     def gradient_ready(self, key: int) -> None:
-        pass
+        assert self._meeting is not None
+        if key in self._sent:
+            self._unsteady.add(key)
+        if self._overlaps and key not in self._unsteady:
+            self._ready[key] = self._size_of(key)
+            # Nothing without a card may be sent until the ranks are known to be in the same call.
+            if self._has_full_parcel() and self._meeting.done():
+                self._meeting.wait()
+                self._send()
 
     def finish(self, weight: float) -> dict[int, Tensor]:
         """The summed gradients. Each rank's own are taken out of `p.grad`."""
-        gradients = {key: p.grad.detach() for key, p in enumerate(self._parameters) if p.grad is not None}
-        for key in gradients:
-            self._parameters[key].grad = None
-        pieces = self._encoder.encode(gradients, self._embeddings)
-        # In place of a gradient that is not finite, a rank sends the keys alone.
-        message = wire.encode([weight, list(gradients) if pieces is None else pieces, self._statistics()])
-        del gradients
-        raws = self._group.all_gather(message, self._room)
-        # All messages must be padded to one size. Too little room costs a second round; too much, bytes.
-        self._room = max(int(1.02 * max(map(len, raws))), int(0.98 * self._room))
-        weights, everyone, statistics = zip(*map(wire.decode, raws), strict=True)
-        self._average(weights, statistics)
-        keys = sorted({key for theirs in everyone for key in theirs})
-        if any(isinstance(theirs, list) for theirs in everyone):
-            return {key: torch.full_like(self._parameters[key], math.nan) for key in keys}
-        return {
-            key: codec.decode([theirs[key] for theirs in everyone if key in theirs], self._parameters[key])
-            for key in keys
-        }
+        self._ready = {}
+        for key in reversed(range(len(self._parameters))):
+            if self._parameters[key].grad is not None:
+                self._ready[key] = self._size_of(key)
+                if self._has_full_parcel():
+                    self._send()
+        while len(self._parcels) < self._count - 1:
+            self._send()
+        self._send([weight, self._statistics()])
 
-    def _average(self, weights: tuple[float, ...], statistics: tuple[list[Tensor], ...]) -> None:
-        if total := sum(weights):
-            for mine, *everyones in zip(self._statistics(), *statistics, strict=True):
-                mean = sum(weight / total * theirs for weight, theirs in zip(weights, everyones, strict=True))
-                mine.data.copy_(torch.as_tensor(mean))
+        # The order is the same on every rank, and so are the sums.
+        pieces: dict[int, list[codec.Piece]] = {}
+        for parcel in self._parcels:
+            everyone = [wire.decode(raw) for raw in parcel.wait()]
+            for theirs, _ in everyone:
+                for key, piece in theirs.items():
+                    pieces.setdefault(key, []).append(piece)
+        self._parcels = []
+        average_statistics(self._statistics(), *zip(*(closing for _, closing in everyone), strict=True))
+        with self._group.usage.spent_coding():
+            if any(piece is None for parts in pieces.values() for piece in parts):
+                return {key: torch.full_like(self._parameters[key], math.nan) for key in pieces}
+            return {key: codec.decode(parts, self._parameters[key]) for key, parts in pieces.items()}
+
+    def _size_of(self, key: int) -> int:
+        return codec.piece_bytes(self._parameters[key], key in self._embeddings)
+
+    def _has_full_parcel(self) -> bool:
+        return len(self._parcels) < self._count - 1 and sum(self._ready.values()) >= self._room
+
+    def _send(self, closing: object = None) -> None:
+        pieces: dict[int, codec.Piece | None] = {}
+        with self._group.usage.spent_coding():
+            for key in self._ready:
+                parameter = self._parameters[key]
+                if parameter.grad is not None:
+                    gradient, parameter.grad = parameter.grad.detach(), None
+                    pieces[key] = self._encoder.encode(key, gradient, key in self._embeddings, key in self._sent)
+            message = wire.encode([pieces, closing])
+        self._sent.update(pieces)
+        self._ready = {}
+        self._parcels.append(self._group.post(message))
+
+
+def average_statistics(own: list[Tensor], weights: Sequence[float], everyones: Sequence[list[Tensor]]) -> None:
+    if total := sum(weights):
+        for mine, *theirs in zip(own, *everyones, strict=True):
+            mean = sum(weight / total * values for weight, values in zip(weights, theirs, strict=True))
+            mine.data.copy_(torch.as_tensor(mean))

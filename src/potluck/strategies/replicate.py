@@ -2,30 +2,38 @@
 
 import itertools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from potluck import wire
 from potluck.data.cursor import Cursor
 from potluck.errors import Notes, PotluckError
 from potluck.group import Group
 from potluck.halt import Halt
-from potluck.strategies import agreement, batchnorm
-from potluck.strategies.compressed import CompressedSync
+from potluck.hardware import memory
+from potluck.pacing.laps import LAP, Lap
+from potluck.pacing.steering import Steering
+from potluck.strategies import agreement, batchnorm, codec
+from potluck.strategies.compressed import CompressedSync, average_statistics
 from potluck.strategies.exact import ExactSync
+from potluck.strategies.local import LocalSync
 
-_HEADER = struct.Struct("<dQB")
+_HEADER = struct.Struct("<dQB?")
 
 
 class Replicate:
-    def __init__(self, group: Group, sync: str, cursor: Cursor, notes: Notes, halt: Halt) -> None:
+    def __init__(self, group: Group, steering: Steering, cursor: Cursor, notes: Notes, halt: Halt) -> None:
         #: Every parameter of the prepared models and optimizers. A parameter's key is its position.
         self.parameters: list[Tensor] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
         #: A backward exchanges BatchNorm's statistics, so even a rank of weight zero has gradients to give.
         self.joins_statistics = False
         self._group = group
-        self._compressed = sync == "compressed"
+        self._steering = steering
+        self._method = self._norms_method = steering.method
+        self._local: LocalSync | None = None
         self._cursor = cursor
         self._notes = notes
         self._halt = halt
@@ -34,9 +42,14 @@ class Replicate:
         self._embeddings: set[int] = set()
         self._sparse: set[int] = set()
         self._norms: list[nn.Module] = []
+        self._shared_norms: list[batchnorm.SharedBatchNorm] = []
         self._syncs: dict[int, ExactSync | CompressedSync] = {}
         self._listener: Callable[[int], None] | None = None
         self._strays: set[int] = set()
+
+    @property
+    def steps_apart(self) -> bool:
+        return self._method == "local"
 
     def knows(self, parameter: Tensor) -> bool:
         return id(parameter) in self._keys
@@ -63,23 +76,94 @@ class Replicate:
     def backward(self, run_backward: Callable[[], None]) -> None:
         """A backward whose gradients stay on this rank."""
         self._listen(lambda key: None, run_backward)
+        if self._group.size > 1:
+            self._steering.stopwatch.backward_ended(ends_step=False)
 
     def backward_and_sum(
         self, run_backward: Callable[[], None], slot: int, weight: float, overlap: bool
     ) -> tuple[dict[int, Tensor], float]:
-        """The gradients and the weight, each summed over the ranks. `slot` tells a batch's backwards apart."""
+        """The gradients and the weight, each summed over the ranks; under local sync, this rank's own.
+
+        `slot` tells a batch's backwards apart.
+        """
+        stopwatch, halt = self._steering.stopwatch, self._halt
+        if slot == 0 and (method := self._steering.method_for_step(self._message_sizes)) != self._method:
+            self._method, self._syncs = method, {}
+        header = _HEADER.pack(weight, len(self.parameters), halt.asked, halt.regroup_asked)
+        header += LAP.pack(*stopwatch.take())
+        if self.steps_apart:
+            return self._step_apart(run_backward, slot, weight, header), weight
         if slot not in self._syncs:
             self._syncs[slot] = self._new_sync()
-        sync = self._syncs[slot]
-        meeting = self._group.begin("run.backward", _HEADER.pack(weight, len(self.parameters), self._halt.asked))
+        sync, meeting = self._syncs[slot], self._group.begin("run.backward", header)
         # BatchNorm's exchanges would fall between the buckets at different points on different ranks.
         sync.begin(meeting, overlap and not self.joins_statistics)
         self._listen(sync.gradient_ready, run_backward)
-        weights, counts, signals = zip(*(_HEADER.unpack(header) for _, header in meeting.wait()), strict=True)
-        self._halt.agreed = max(signals)
+        stopwatch.backward_ended(ends_step=True)
+        headers = [header for _, header in meeting.wait()]
+        self._hear(headers)
+        totals = sync.finish(weight)
+        if self._group.direct is not None:
+            stopwatch.sum_ended()
+        return totals, sum(_HEADER.unpack_from(header)[0] for header in headers)
+
+    def between_batches(self) -> None:
+        if self._norms_method != self._method:
+            self._set_batch_norms()
+
+    def agree(self, label: str, thorough: bool) -> None:
+        """After local steps, give all ranks the same weights. A thorough agreement includes every step's change."""
+        local = self._local
+        if local is not None and (local.is_apart or (thorough and local.has_unsent)):
+            meeting = self._group.begin(label)
+            local.land_all()
+            meeting.wait()
+            if own := self._running_statistics():
+                everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode([local.samples, own]))]
+                average_statistics(own, *zip(*everyones, strict=True))
+            with memory.on_the_host():
+                local.agree(label, thorough or local.thorough_is_cheap)
+
+    def agree_if_apart(self, label: str) -> None:
+        """Weights that an evaluation has just seen stay as they are."""
+        if self._local is not None and self._local.is_apart:
+            self.agree(label, thorough=True)
+
+    def _step_apart(
+        self, run_backward: Callable[[], None], slot: int, weight: float, header: bytes
+    ) -> dict[int, Tensor]:
+        if self._local is None:
+            link = self._steering.link(self._message_sizes()[0])
+            self._local = LocalSync(self._group, link, self._hear, self._notes)
+        self._listen(lambda key: None, run_backward)
+        self._steering.stopwatch.backward_ended(ends_step=True)
+        gradients = {}
+        with memory.on_the_host():
+            for key, parameter in enumerate(self.parameters):
+                if parameter.requires_grad and not self._local.knows(key):
+                    self._local.adopt(key, parameter, key in self._embeddings, self._is_adaptive(parameter))
+                if parameter.grad is not None:
+                    gradients[key], parameter.grad = parameter.grad, None
+            if slot == 0:
+                self._local.step(header, weight)
+        return gradients
+
+    def _is_adaptive(self, parameter: Tensor) -> bool:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return any(("betas" in g or "eps" in g) and any(p is parameter for p in g["params"]) for g in groups)
+
+    def _message_sizes(self) -> tuple[int, int]:
+        whole = sum(p.nbytes for key, p in enumerate(self.parameters) if p.requires_grad and key not in self._sparse)
+        return whole, codec.compressed_bytes(self.parameters, self._embeddings)
+
+    def _hear(self, headers: list[bytes]) -> Sequence[Lap]:
+        _, counts, signals, regroups = zip(*(_HEADER.unpack_from(header) for header in headers), strict=True)
         if len(set(counts)) > 1:
             raise PotluckError("the ranks train different parameters. Call run.prepare alike on all of them.")
-        return sync.finish(weight), sum(weights)
+        self._halt.agreed, self._halt.regroup_agreed = max(signals), any(regroups)
+        laps = [Lap(*LAP.unpack_from(header, _HEADER.size)) for header in headers]
+        self._steering.hear(laps)
+        return laps
 
     def sum_copies(self, gradients: dict[int, Tensor], weight: float) -> tuple[dict[int, Tensor], float]:
         """Gradients and their weight, summed exactly over the ranks, on the CPU."""
@@ -106,12 +190,13 @@ class Replicate:
                 )
 
     def _new_sync(self) -> ExactSync | CompressedSync:
-        if not self._compressed:
+        if self._method == "exact":
             return ExactSync(self._group, self.parameters)
         return CompressedSync(self._group, self.parameters, self._embeddings, self._running_statistics)
 
     def _running_statistics(self) -> list[Tensor]:
-        buffers = itertools.chain.from_iterable(norm.buffers(recurse=False) for norm in self._norms if norm.training)
+        norms = [norm for norm in self._norms if norm.training or self.steps_apart]
+        buffers = itertools.chain.from_iterable(norm.buffers(recurse=False) for norm in norms)
         return [buffer for buffer in buffers if buffer.is_floating_point()]
 
     def _add_batch_norm(self, module: nn.Module) -> None:
@@ -122,14 +207,22 @@ class Replicate:
                 "For the global batch's statistics, use torch's BatchNorm layers."
             )
             return
-        if self._compressed:
+        if not batchnorm.SharedBatchNorm.is_on(module):
+            self._shared_norms.append(batchnorm.SharedBatchNorm(module, self._group, self._cursor))
+        self._set_batch_norms()
+
+    def _set_batch_norms(self) -> None:
+        self._norms_method = self._method
+        if not any(map(batchnorm.is_stock, self._norms)):
+            return
+        self.joins_statistics = self._method == "exact"
+        for shared in self._shared_norms:
+            shared.group = self._group if self.joins_statistics else Group()
+        if not self.joins_statistics:
             self._notes.once(
-                "BatchNorm normalises each share apart under compressed sync, and its running statistics are "
+                f"BatchNorm normalises each share apart under {self._method} sync, and its running statistics are "
                 "averaged. For the global batch's statistics, use --sync exact."
             )
-        self.joins_statistics = not self._compressed
-        if not batchnorm.SharedBatchNorm.is_on(module):
-            batchnorm.SharedBatchNorm(module, Group() if self._compressed else self._group, self._cursor)
 
     def _listen(self, listener: Callable[[int], None], run_backward: Callable[[], None]) -> None:
         self._watch()

@@ -1,0 +1,1 @@
+"""Measures devices and the link while training, and derives the shares and the sync method from that."""

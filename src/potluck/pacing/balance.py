@@ -1,0 +1,111 @@
+"""Shares that make all ranks finish a step together.
+
+Every rank runs this on the same laps and must reach the same answer on any platform, so it uses plain arithmetic only.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from math import fsum
+from statistics import median
+
+from potluck.pacing.laps import Lap
+
+_LEAST_STEPS, _MOST_STEPS, _LEAST_SECONDS = 4, 15, 1.0
+#: A change must save this part of a step, and this many seconds.
+_WORTHWHILE, _WORTHWHILE_SECONDS = 0.015, 0.001
+#: Devices that look alike keep equal shares, and so repeatable bits, unless they lose this much twice running.
+_PLAINLY_UNEQUAL, _PLAINLY_UNEQUAL_SECONDS = 0.15, 0.005
+_A_DRAG, _A_DRAG_SECONDS, _A_DRAG_WINDOWS = 1.2, 0.01, 3
+
+
+def seconds_with(lap: Lap, samples: float) -> float:
+    return lap.fixed + lap.coding + lap.scaling * samples / lap.size
+
+
+def best_sizes(laps: Sequence[Lap]) -> list[float]:
+    """At least one sample each, since a filler costs as much, and no more than fits."""
+    total = laps[0].total
+    limits = [float(max(lap.limit, 1)) for lap in laps]
+    if fsum(limits) < total:
+        return [limit * total / fsum(limits) for limit in limits]
+
+    def sizes_within(seconds: float) -> list[float]:
+        fitting = ((seconds - lap.fixed - lap.coding) * lap.size / max(lap.scaling, 1e-9) for lap in laps)
+        return [min(max(size, 1.0), limit) for size, limit in zip(fitting, limits, strict=True)]
+
+    low, high = 0.0, max(seconds_with(lap, total) for lap in laps) + 1e-6
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (middle, high) if fsum(sizes_within(middle)) < total else (low, middle)
+    return sizes_within(high)
+
+
+def best_seconds(laps: Sequence[Lap]) -> float:
+    return max(map(seconds_with, laps, best_sizes(laps)))
+
+
+def typical(steps: Sequence[Sequence[Lap]]) -> list[Lap]:
+    """A lap for each rank, from several steps. Long and short batches count alike, and a stall does not count."""
+    total = round(median(laps[0].total for laps in steps))
+    costs = [[max(lap.scaling, 1e-9) / lap.size for lap in laps] for laps in steps]
+    scale = median(map(fsum, costs))
+    result = []
+    for rank, own in enumerate(zip(*steps, strict=True)):
+        size = max(1, round(median(lap.size * total / lap.total for lap in own)))
+        cost = scale * median(step[rank] / fsum(step) for step in costs)
+        others = (median(getattr(lap, name) for lap in own) for name in ("fixed", "coding", "waited"))
+        result.append(Lap(size, total, own[-1].limit, cost * size, *others))
+    return result
+
+
+class Balancer:
+    def __init__(self, proportions: tuple[float, ...], look_alike: bool) -> None:
+        self.proportions = tuple(part / fsum(proportions) for part in proportions)
+        #: Ranks that hold the others up even with a single sample.
+        self.idle: frozenset[int] = frozenset()
+        self._doubts = 2 if look_alike else 0
+        self._steps: deque[Sequence[Lap]] = deque(maxlen=_MOST_STEPS)
+        self._seconds = 0.0
+        self._drags = [0] * len(proportions)
+        self._has_moved = False
+
+    def hear(self, laps: Sequence[Lap]) -> bool:
+        """Says whether the proportions have changed."""
+        self._steps.append(laps)
+        self._seconds += max(lap.busy for lap in laps)
+        if len(self._steps) < _LEAST_STEPS or self._seconds < _LEAST_SECONDS:
+            return False
+        usual, before = typical(self._steps), self.proportions
+        self._steps.clear()
+        self._seconds = 0.0
+        self._weigh(usual)
+        return self.proportions != before
+
+    def _weigh(self, laps: list[Lap]) -> None:
+        was_idle, self.idle = self.idle, self._find_drags(laps)
+        working = [lap for rank, lap in enumerate(laps) if rank not in self.idle]
+        sizes = best_sizes(working)
+        parts = [part for rank, part in enumerate(self.proportions) if rank not in self.idle]
+        now = max(seconds_with(lap, max(1.0, part * lap.total)) for lap, part in zip(working, parts, strict=True))
+        saved = now - max(map(seconds_with, working, sizes))
+        if self._doubts and self.idle == was_idle:
+            is_plain = saved > max(_PLAINLY_UNEQUAL * now, _PLAINLY_UNEQUAL_SECONDS)
+            self._doubts = self._doubts - 1 if is_plain else 2
+            if self._doubts:
+                return
+        is_urgent = self.idle != was_idle or any(lap.size > lap.limit for lap in laps)
+        if not is_urgent and saved < max(_WORTHWHILE * now, _WORTHWHILE_SECONDS):
+            return
+        # Half way, so that one odd second does not throw the shares about.
+        pull = 1.0 if is_urgent or not self._has_moved else 0.5
+        moved = iter([part + pull * (size / fsum(sizes) - part) for part, size in zip(parts, sizes, strict=True)])
+        self.proportions = tuple(0.0 if rank in self.idle else next(moved) for rank in range(len(laps)))
+        self._has_moved = True
+
+    def _find_drags(self, laps: list[Lap]) -> frozenset[int]:
+        for rank, lap in enumerate(laps):
+            others = laps[:rank] + laps[rank + 1 :]
+            is_needed = sum(other.limit for other in others) < lap.total
+            is_drag = not is_needed and seconds_with(lap, 1) > _A_DRAG * best_seconds(others) + _A_DRAG_SECONDS
+            self._drags[rank] = self._drags[rank] + 1 if is_drag else 0
+        return frozenset(rank for rank, windows in enumerate(self._drags) if windows >= _A_DRAG_WINDOWS)

@@ -1,0 +1,75 @@
+"""`--sync auto`: the most exact method that keeps the devices busy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from potluck.pacing.balance import best_seconds
+from potluck.pacing.laps import Lap
+from potluck.pacing.probe import LinkSpeed
+
+#: A more exact method wins if it is at most this much slower than the fastest, or waits no longer than this.
+_NEARLY, _NO_WAIT_SECONDS = 1.1, 0.025
+#: A wait a step that is worth bearing while measuring, or when no method would gain anything.
+_BEARABLE_SECONDS = 0.25
+_LOCAL_OVERHEAD = 1.05
+#: What compression costs on one CPU core, for each byte of gradient, until it has been measured.
+_CODING_SECONDS = 1.5e-9
+_COSTS = {
+    "exact": "",
+    "compressed": " It shrinks gradients, which can cost a little accuracy; --sync exact does not.",
+    "local": " Its machines take steps apart, which can cost accuracy; --sync compressed is safer, and exact is safe.",
+}
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one step would put on the link."""
+
+    link: LinkSpeed
+    ranks: int
+    gradient_bytes: int
+    compressed_bytes: int
+
+    @property
+    def exact_transfer(self) -> float:
+        """More than two ranks sum at the host, which sends less than passing on each one's message would."""
+        return self.gradient_bytes / self.link.rate * (1 if self.ranks == 2 else 2 / (self.ranks - 1))
+
+
+def while_measuring(load: Load) -> str:
+    is_bearable = load.exact_transfer <= _BEARABLE_SECONDS or 2 * load.compressed_bytes > load.gradient_bytes
+    return "exact" if is_bearable else "compressed"
+
+
+def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: str) -> tuple[str, str]:
+    """The method, and what to tell the user. `laps` were measured under `running`; `machines` gives their ranks."""
+    bare = [lap._replace(coding=0.0) for lap in laps]
+    work = best_seconds(bare)
+    steps = {
+        "exact": work + load.exact_transfer + 2 * load.link.delay,
+        "compressed": work + _CODING_SECONDS * load.gradient_bytes + load.link.seconds_for(load.compressed_bytes),
+        "local": work * _LOCAL_OVERHEAD,
+    }
+    if running == "compressed":
+        steps[running] = best_seconds(laps) + min(lap.waited for lap in laps)
+    best = min(steps.values())
+    method = next(name for name, step in steps.items() if step <= max(_NEARLY * best, work + _NO_WAIT_SECONDS))
+    alone = min(best_seconds([bare[rank]._replace(limit=bare[0].total) for rank in ranks]) for ranks in machines)
+    if alone <= _NEARLY * best and steps["exact"] - work <= _BEARABLE_SECONDS:
+        method = "exact"
+    if alone > steps[method]:
+        gain = f"Expect {alone / steps[method]:.1f} times the speed of the fastest machine alone."
+    else:
+        gain = (
+            f"The fastest machine alone would be faster, by {steps[method] / alone:.1f} times: "
+            "train there with `potluck launch`, or use a larger batch."
+        )
+    return method, (
+        f"sync auto: {method}. A step computes for {_as_time(work)}, and would take "
+        f"{', '.join(f'{_as_time(step)} {name}' for name, step in steps.items())} "
+        f"({load.link.rate * 8e-6:,.1f} Mbit/s, {_as_time(2 * load.link.delay)} round trip). {gain}{_COSTS[method]}"
+    )
+
+
+def _as_time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

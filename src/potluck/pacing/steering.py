@@ -1,0 +1,87 @@
+"""Acts on every rank's laps: moves the shares, settles `--sync auto`, and says what it did."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from potluck import lifeline
+from potluck.data.shares import Proportions
+from potluck.errors import Notes
+from potluck.group import Group
+from potluck.pacing import choice
+from potluck.pacing.balance import Balancer, typical
+from potluck.pacing.laps import Lap, Stopwatch
+from potluck.pacing.probe import LinkSpeed, probe_link
+from potluck.pacing.roster import Roster
+
+_STEPS_TO_CHOOSE = 4
+_STEPS_SHOWN = 20
+
+
+class Steering:
+    def __init__(
+        self, group: Group, roster: Roster, stopwatch: Stopwatch, proportions: Proportions, sync: str, notes: Notes
+    ) -> None:
+        self.stopwatch = stopwatch
+        self.method = "exact" if sync == "auto" else sync
+        #: The latest steps, each with every rank's lap.
+        self.recent: deque[Sequence[Lap]] = deque(maxlen=_STEPS_SHOWN)
+        self._group = group
+        self._roster = roster
+        self._proportions = proportions
+        self._notes = notes
+        self._is_choosing = sync == "auto"
+        self._link: LinkSpeed | None = None
+        self._load: choice.Load | None = None
+        self._balancer = Balancer(proportions.current, roster.look_alike) if roster.follows_speed else None
+
+    def link(self, largest: int) -> LinkSpeed:
+        """Measured at the first call, which all ranks must make together."""
+        if self._link is None:
+            usage, started = self._group.usage, time.perf_counter()
+            waited = usage.waited
+            self._link = probe_link(self._group, largest)
+            usage.waited = waited + time.perf_counter() - started
+        return self._link
+
+    def method_for_step(self, sizes: Callable[[], tuple[int, int]]) -> str:
+        """`sizes` gives the bytes of a whole gradient and of a compressed one."""
+        if self._is_choosing and self._load is None:
+            whole, compressed = sizes()
+            self._load = choice.Load(self.link(whole), self._group.size, whole, compressed)
+            self.method = choice.while_measuring(self._load)
+            if self.method != "exact":
+                self._notes.once(
+                    f"sync auto: exact would need {self._load.exact_transfer:.1f} s a step on this link, so steps are "
+                    "compressed while it times them. That can cost a little accuracy."
+                )
+        return self.method
+
+    def hear(self, laps: Sequence[Lap]) -> None:
+        if not all(lap.total for lap in laps):
+            return
+        self.recent.append(laps)
+        if self._is_choosing and self._load is not None and len(self.recent) >= _STEPS_TO_CHOOSE:
+            self._is_choosing = False
+            self.method, note = choice.choose(self._load, typical(self.recent), self._roster.machines, self.method)
+            self._notes.once(note)
+        if self._balancer is not None and self._balancer.hear(laps):
+            self._proportions.current = self._balancer.proportions
+            self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
+            self._tell_the_idle(self._balancer.idle)
+
+    def _tell_the_idle(self, idle: frozenset[int]) -> None:
+        roster = self._roster
+        for ranks in roster.machines:
+            is_whole = idle.issuperset(ranks) and roster.is_pool
+            if is_whole and ranks.start > 0 and self._group.rank == 0:
+                lifeline.tell(lifeline.DRAG, status=ranks.start)
+            if not is_whole:
+                fix = "Leave it out, as with CUDA_VISIBLE_DEVICES"
+            else:
+                fix = "Host the pool on a faster machine" if ranks.start == 0 else "The pool is faster without it"
+            for rank in sorted(idle.intersection(ranks)):
+                self._notes.once(
+                    f"{roster.describe(rank)} only slows the run: one sample takes it longer than the whole batch "
+                    f"takes the others. It is left idle, with no share. {fix}."
+                )
