@@ -12,7 +12,7 @@ from potluck import wire
 from potluck.data import fingerprint, tree
 from potluck.data.cursor import Bookmark
 from potluck.data.dealer import Deal
-from potluck.data.shares import cut, span
+from potluck.data.shares import Proportions, cut, span
 
 proportions = st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=8).map(tuple)
 
@@ -41,7 +41,8 @@ class Replay:
 def test_every_sample_is_dealt_once_and_all_ranks_loop_equally_often(batches, parts, lead):
     messages, joined = [], [[] for _ in batches]
     for rank in range(len(parts)):
-        deal = Deal(batches if rank == 0 else [], Replay(rank, len(parts), messages), parts, lead, Bookmark({}, []))
+        group = Replay(rank, len(parts), messages)
+        deal = Deal(batches if rank == 0 else [], group, Proportions(parts), lead, Bookmark({}, []))
         hands = [(indices, deal.next_share()) for indices in deal.start(whole=False)]
         assert [share.is_last for _, share in hands] == [number == len(batches) - 1 for number in range(len(batches))]
         for whole, (indices, share) in zip(joined, hands, strict=True):

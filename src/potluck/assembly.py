@@ -7,6 +7,7 @@ from potluck import lifeline
 from potluck.checkpoint.archive import Archive
 from potluck.checkpoint.belongings import Belongings
 from potluck.checkpoint.keeper import Keeper
+from potluck.checkpoint.rescue import Rescuer
 from potluck.connect import connect
 from potluck.data import randomness, results
 from potluck.data.course import Course
@@ -25,6 +26,7 @@ from potluck.pacing.roster import call_the_roll
 from potluck.pacing.steering import Steering
 from potluck.place import find_place
 from potluck.preparation import Preparer
+from potluck.report.machines import MachineTable
 from potluck.report.progress import ProgressBar
 from potluck.report.summary import Summary
 from potluck.report.trackers import open_tracker
@@ -53,6 +55,7 @@ class Assembly:
         self.terms = terms = agree_on_terms(settings, place, device, group, notes)
         randomness.adopt_main_generator(group, "potluck.Run()'s random state")
 
+        is_guest = bool(place.machine) and place.rank != place.local_rank
         self.cursor, halt, main = Cursor(), Halt(), terms.main
         self.course = Course(self.cursor, group, device, notes)
         headroom = Headroom(device, place.memory, place.local_size if place.virtual or device.type == "cpu" else 1)
@@ -78,7 +81,12 @@ class Assembly:
             global_mean=lambda loss: self.mean(loss, self.stepper.last_count),
         )
         self.archive = Archive(
-            table, self.stepper, self.replicas, self.belongings, main.checkpoint_keep or _CHECKPOINTS_KEPT
+            table,
+            self.stepper,
+            self.replicas,
+            self.belongings,
+            main.checkpoint_keep or _CHECKPOINTS_KEPT,
+            is_guest and place.local_rank == 0,
         )
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if group.rank == 0 else []
@@ -92,9 +100,16 @@ class Assembly:
         if (lifeline.is_held() or group.size > 1) if main.progress is None else main.progress:
             # Each machine of a pool has someone watching it. A cluster's nodes usually share one log.
             speaks = group.rank == 0 or (place.pool_port is not None and place.local_rank == 0)
-            watchers += [ProgressBar(self.course, self.stepper)] * speaks + [Summary(table, speaks)]
+            machines = MachineTable(roster, steering) if roster.is_pool and group.rank == 0 else None
+            watchers += [ProgressBar(self.course, self.stepper, machines)] * speaks + [Summary(table, speaks)]
+        if place.machine:
+            parts = self.archive, table, self.stepper, self.replicas, self.belongings, halt
+            watchers.append(Rescuer(place, *parts, main.checkpoint_dir))
+        self.has_regrouped = place.generation > 0
         if main.checkpoint_dir is not None:
-            watchers.append(Keeper(self.archive, table, self.stepper, halt, main.checkpoint_dir, main.checkpoint_every))
+            watchers.append(
+                Keeper(self.archive, table, self.stepper, halt, main.checkpoint_dir, main.checkpoint_every, is_guest)
+            )
         if place.memory is not None:
             memory.cap(device, place.memory, notes)
 

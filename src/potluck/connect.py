@@ -31,6 +31,7 @@ class _Ending:
     watchdog: Watchdog
     is_ours: bool
     owner: int = field(default_factory=os.getpid)
+    groups: list[Group] = field(default_factory=list)
     last_words: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -49,6 +50,7 @@ def connect(place: Place, device: torch.device, notes: Notes) -> Group:
         board = board or StoreBoard(dist.distributed_c10d._get_default_store(), group.rank)
         _ending = _Ending(group, Watchdog(board, group.rank, group.size), is_ours)
         atexit.register(meet_at_end, _ending)
+    _ending.groups.append(group)
     backends, cards = zip(*group.meet_json("potluck.Run()", _direct_backend(place, device)), strict=True)
     if len(set(backends)) == 1 and None not in backends:
         if len(set(cards)) == len(cards):
@@ -122,6 +124,8 @@ def meet_at_end(ending: _Ending) -> None:
     if os.getpid() != ending.owner:
         return
     try:
+        for group in ending.groups:
+            group.usage.on_loss = None
         if _has_crashed() or not dist.is_initialized():
             return
         ending.group.meet(END)
@@ -138,4 +142,5 @@ def meet_at_end(ending: _Ending) -> None:
         dist.destroy_process_group()
     # Gloo's threads must stop before the interpreter does.
     ending.last_words.clear()
+    ending.groups.clear()
     ending.group.host = ending.group.direct = None

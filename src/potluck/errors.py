@@ -26,6 +26,13 @@ class PeerLostError(PotluckError):
     """Another rank went away. Its own failure is the cause, so this is shown only as a last resort."""
 
 
+class PoolEndedError(PeerLostError):
+    """The launcher has cut this rank off from the others."""
+
+    def __init__(self) -> None:
+        super().__init__("the pool has ended.")
+
+
 def say(message: str) -> None:
     """Print one note. Standard output is left to the user's script."""
     sys.stderr.write(f"potluck: {message}\n")

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from potluck.errors import PeerLostError, PotluckError, users_line
+from potluck.errors import PeerLostError, PoolEndedError, PotluckError, users_line
 from potluck.tensor_bytes import bytes_of
 
 #: The label of a rank that has left a loop early, perhaps because it is failing.
@@ -88,7 +88,7 @@ class Pending:
         started = time.perf_counter()
         try:
             work.wait()
-        except PeerLostError:
+        except PoolEndedError:
             if self._usage is not None and self._usage.on_loss is not None:
                 self._usage.on_loss()
             raise
@@ -184,6 +184,8 @@ class Group:
         """Rank 0's message."""
         if self.size == 1:
             return message
+        if self.rank == 0 and self.usage.on_loss is not None:
+            return self._share_despite_loss(label, message)
         length, inline = self.begin(label, message if self.rank == 0 else b"").wait()[0]
         if length <= _INLINE:
             return inline
@@ -219,6 +221,16 @@ class Group:
         options.rootRank = 0
         size = tensor.nbytes if self.rank == 0 else 0
         return self._start(tensor, size, lambda group, staged: group.broadcast([staged], options))
+
+    def _share_despite_loss(self, label: str, message: bytes) -> bytes:
+        """Rank 0 needs no answer. Going on, it reaches the end of the epoch, which can then be saved."""
+        on_loss, self.usage.on_loss = self.usage.on_loss, None
+        try:
+            with contextlib.suppress(PoolEndedError):
+                self.share(label, message)
+        finally:
+            self.usage.on_loss = on_loss
+        return message
 
     def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Pending:
         if self.size == 1:

@@ -5,19 +5,31 @@ import json
 import os
 import socket
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import psutil
+
+from potluck.errors import say
 
 VARIABLE = "POTLUCK_LIFELINE"
 #: What a worker can report: it has made a Run, and that Run will save when it gets a signal.
 RUNNING, SAVES = "running", "saves"
 #: From rank 0 of a pool: training has begun, with the text RESUMABLE if it could resume; a machine only slows it.
 TRAINING, RESUMABLE, DRAG = "training", "resumable", "drag"
-#: How it can end: it failed; it failed only because another rank did; it was asked to stop.
-FAILED, BEREFT, STOPPED = "failed", "bereft", "stopped"
+#: How it can end: it failed; it failed only because another rank did; it was asked to stop; its pool starts again.
+FAILED, BEREFT, STOPPED, REGROUPING = "failed", "bereft", "stopped", "regrouping"
 SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."
 
+#: The latest that the launcher has said, by topic.
+heard: dict[str, Any] = {}
+#: In a pool, what to do when one of torch's own collectives finds a rank gone.
+on_loss: Callable[[], None] | None = None
 _line: socket.socket | None = None
+
+
+class Regrouping(BaseException):
+    """Ends the script so that it can start again. It is no `Exception`, which a loop might catch and skip."""
 
 
 def hold() -> None:
@@ -40,8 +52,15 @@ def tell(kind: str, text: str = "", status: int = 1) -> None:
 
 
 def _exit_when_broken(line: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        line.recv(1)
+    with contextlib.suppress(OSError, ValueError):
+        # Unbuffered: a buffer's lock, held by this thread, would hang a forked child and the interpreter's exit.
+        pending = b""
+        while data := line.recv(1 << 16):
+            *messages, pending = (pending + data).split(b"\n")
+            for message in messages:
+                heard.update(json.loads(message))
+                if "say" in heard:
+                    say(heard.pop("say"))
     # Such as DataLoader workers, which would take seconds to notice.
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process().children(recursive=True):

@@ -180,6 +180,9 @@ class Run:
 
     def load(self, dir: str | os.PathLike[str]) -> None:
         """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""
+        # A pool that starts the script again has already gone past this call.
+        if self._parts.has_regrouped and self._parts.course.must_seek:
+            return
         if self._parts.archive.load(folder_path("run.load's folder", dir), "run.load", at_start=False) is None:
             raise PotluckError(f"{os.path.abspath(dir)} holds no checkpoint. Give the folder that run.save was given.")
 

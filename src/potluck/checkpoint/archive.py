@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +18,51 @@ from potluck.data import randomness
 from potluck.data.loader import Table
 from potluck.errors import PotluckError
 from potluck.hardware.memory import on_the_host
+from potluck.report.transfer import Transfer
 from potluck.step import Stepper
 from potluck.strategies.replicate import Replicate
 from potluck.tensor_bytes import dtype_name, dtype_named
+
+_BYTES_AT_A_TIME = 4 << 20
 
 
 class NotSavedError(PotluckError):
     """Writing failed. Every rank raises this, so they are still in step."""
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    step: int
+    outline: Any
+    tensors: dict[str, torch.Tensor]
+    taken: float
+
+
 class Archive:
-    def __init__(self, table: Table, stepper: Stepper, replicas: Replicate, belongings: Belongings, keep: int) -> None:
+    def __init__(
+        self,
+        table: Table,
+        stepper: Stepper,
+        replicas: Replicate,
+        belongings: Belongings,
+        keep: int,
+        shows_transfer: bool,
+    ) -> None:
         self._table = table
         self._group = table.group
         self._stepper = stepper
         self._replicas = replicas
         self._belongings = belongings
         self._keep = keep
+        self._shows_transfer = shows_transfer
+        self._written: dict[str, float] = {}
         self._shelves: dict[str, Shelf] = {}
         self._random_at_start = torch.get_rng_state()
 
     def require_writable(self, folder: str) -> None:
         self._on_main("potluck.Run()'s checkpoint folder", lambda: self._shelf(folder).require_writable())
 
-    def save(self, folder: str, label: str, random: dict[str, Any] | None = None) -> str:
+    def save(self, folder: str, label: str, random: dict[str, Any] | None = None, keep: int | None = None) -> str:
         """The new checkpoint's path. `random` is this rank's generators, if they were captured a moment ago."""
         with on_the_host():
             self._replicas.agree(label, thorough=True)
@@ -49,21 +71,32 @@ class Archive:
             mine = random or randomness.capture_rank(self._table.device)
             everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode(mine))]
             progress = self._stepper.capture()
-
-            def write() -> str:
-                encoder = encoding.Encoder()
-                state = {
-                    **self._belongings.capture(),
-                    "progress": progress,
-                    "position": self._table.course.position(everyones),
-                    "random_at_start": self._random_at_start,
-                }
-                outline = encoder.encode(state)
-                return str(self._shelf(folder).write(progress["step"], outline, encoder.tensors, self._keep))
-
-            path = str(self._on_main(label, write, NotSavedError))
+            path = self._on_main(
+                label, lambda: self._write(folder, self.snapshot(everyones, progress), keep), NotSavedError
+            )
             usage.saving += time.perf_counter() - started - (usage.waited - waited)
-            return path
+            return str(path)
+
+    def snapshot(self, random: list[Any], progress: dict[str, Any]) -> Snapshot:
+        """Its tensors are the live ones. `random` holds each rank's generators."""
+        encoder = encoding.Encoder()
+        state = {
+            **self._belongings.capture(),
+            "progress": progress,
+            "position": self._table.course.position(random),
+            "random_at_start": self._random_at_start,
+        }
+        return Snapshot(progress["step"], encoder.encode(state), encoder.tensors, time.monotonic())
+
+    def write_if_newer(self, folder: str, snapshot: Snapshot, keep: int | None) -> None:
+        """By rank 0 alone."""
+        if snapshot.taken >= self._written.get(os.path.abspath(folder), 0.0):
+            self._write(folder, snapshot, keep)
+
+    def _write(self, folder: str, snapshot: Snapshot, keep: int | None) -> str:
+        path = self._shelf(folder).write(snapshot.step, snapshot.outline, snapshot.tensors, keep or self._keep)
+        self._written[os.path.abspath(folder)] = snapshot.taken
+        return str(path)
 
     def load(self, folder: str, label: str, at_start: bool) -> str | None:
         """The path of what was loaded; None if the folder has no checkpoint."""
@@ -102,8 +135,11 @@ class Archive:
             for name, (dtype, shape) in layouts.items():
                 tensors[name] = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
         filled = [tensors[name].view(-1).view(torch.uint8) for name in layouts if tensors[name].numel()]
-        for pending in [self._group.broadcast(raw) for raw in filled]:
-            pending.wait()
+        parts = [part for raw in filled for part in raw.split(_BYTES_AT_A_TIME)]
+        with Transfer("receiving the host's state", sum(map(len, parts)), self._shows_transfer) as transfer:
+            for part, pending in [(part, self._group.broadcast(part)) for part in parts]:
+                pending.wait()
+                transfer.advance(len(part))
         return path, encoding.decode(outline, tensors)
 
     def _on_main(self, label: str, work: Callable[[], Any], failure: type[PotluckError] = PotluckError) -> Any:

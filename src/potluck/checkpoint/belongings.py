@@ -23,6 +23,8 @@ class Belongings:
         self.is_fresh = True
         #: There has been a backward since any optimizer last stepped.
         self.awaits_update = False
+        #: How many times they have stepped.
+        self.updates = 0
         self._notes = notes
         self._will_be_saved = will_be_saved
         self._objects: dict[str, Any] = {}
@@ -86,6 +88,7 @@ class Belongings:
 
     def _note_update(self, *_: Any) -> None:
         self.awaits_update = False
+        self.updates += 1
 
     def _entry(self, name: str) -> dict[str, Any]:
         item = self._objects[name]

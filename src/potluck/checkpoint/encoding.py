@@ -37,6 +37,8 @@ class Encoder:
             return value
         if isinstance(value, Tensor):
             return self._encode_tensor(value.detach(), path)
+        if isinstance(value, list) and all(type(part) is int for part in value):
+            return list(value)
         if isinstance(value, list):
             return [self.encode(part, f"{path}/{number}") for number, part in enumerate(value)]
         if isinstance(value, Mapping):

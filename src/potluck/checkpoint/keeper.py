@@ -17,8 +17,16 @@ _LABEL = "a checkpoint"
 
 class Keeper(Watcher):
     def __init__(
-        self, archive: Archive, table: Table, stepper: Stepper, halt: Halt, folder: str, every: int | None
+        self,
+        archive: Archive,
+        table: Table,
+        stepper: Stepper,
+        halt: Halt,
+        folder: str,
+        every: int | None,
+        is_guest: bool,
     ) -> None:
+        """On a pool's guest, Ctrl-C only takes that machine out."""
         self._archive = archive
         self._table = table
         self._stepper = stepper
@@ -30,7 +38,7 @@ class Keeper(Watcher):
         if path := archive.load(self._folder, "potluck.Run()'s checkpoint", at_start=True):
             table.notes.once(f"resuming from {path}: step {stepper.step}, epoch {table.course.epoch}.")
         self._saved_step = stepper.step
-        if not halt.listen(self._is_training, alone=table.group.size == 1):
+        if not is_guest and not halt.listen(self._is_training, alone=table.group.size == 1):
             table.notes.once("Ctrl-C will not save: only a Run that is made on the main thread can hear it.")
 
     def batch_wanted(self, loop: Pass) -> None:

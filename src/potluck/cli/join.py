@@ -1,3 +1,4 @@
+import dataclasses
 import os
 from pathlib import Path
 from typing import Annotated
@@ -9,13 +10,16 @@ from potluck.errors import PotluckError
 from potluck.launch.job import plan_job
 from potluck.pool.invite import Invite
 
-_FLAGS_WITHOUT_VALUE = ("--cpu", "--help", "-h")
+_FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--help", "-h")
 
 
 def join(
     invite: Annotated[str, typer.Argument(metavar="INVITE", help="What the host printed, or a file that holds it.")],
-    script: Annotated[str | None, typer.Argument(metavar="SCRIPT", help="Your copy of the host's script.")] = None,
+    script: Annotated[
+        str | None, typer.Argument(metavar="SCRIPT", help="Your own copy. Default: fetch the host's.")
+    ] = None,
     arguments: common.Arguments = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Fetch and run the host's files without asking.")] = False,
     wait: common.Wait = 60,
     devices: common.Devices = None,
     virtual: common.Virtual = None,
@@ -25,13 +29,20 @@ def join(
     precision: Annotated[str | None, typer.Option(metavar="P", help="For this machine. Default: the host's.")] = None,
 ) -> None:
     """Add this machine to a pool. It only dials out."""
+    from potluck.launch import fetch, pooled
     from potluck.launch.join import join_pool
 
     decoded = Invite.decode(_read(invite) if os.path.isfile(invite) else invite)
-    if script is None:
-        raise PotluckError("name this machine's copy of the host's script: potluck join INVITE SCRIPT [ARGS]")
+    pooled.mention_notebook_terms()
     flags = {"devices": devices, "virtual": virtual, "precision": precision, "memory": memory, "speeds": speeds}
-    job = plan_job(script, arguments or [], flags, cpu)
+    if script is None:
+        listing, folder = common.run(lambda: fetch.read_listing(decoded, wait)), fetch.folder_for(decoded)
+        fetch.ask_consent(listing, folder, yes)
+        common.run(lambda: fetch.fetch_files(decoded, wait, listing, folder))
+        job = plan_job(str(folder / listing.script), listing.arguments, flags, cpu)
+        job = dataclasses.replace(job, folder=str(folder))
+    else:
+        job = plan_job(script, arguments or [], flags, cpu)
     common.run(lambda: join_pool(job, decoded, wait))
 
 

@@ -16,7 +16,7 @@ def relay(listen: Annotated[str, typer.Option(metavar="ADDR:PORT", help="Take co
     address, port = split_address(listen, "--listen")
 
     async def serve() -> None:
-        async with await sockets.listen(Relay().handle, address, port) as server:
+        async with await Relay().listen(address, port) as server:
             print(f"relay listening on {url_of(address, sockets.bound_port(server))}", flush=True)
             await server.serve_forever()
 

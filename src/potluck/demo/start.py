@@ -7,10 +7,11 @@ from pathlib import Path
 
 from potluck.errors import say
 from potluck.hardware.count import count_cores
-from potluck.launch.host import Host, Venue
+from potluck.launch.host import Host
 from potluck.launch.job import Job
 from potluck.launch.join import join_pool
 from potluck.launch.local import run_locally
+from potluck.launch.venue import Venue
 from potluck.pool import sockets
 from potluck.pool.invite import Invite, url_of
 from potluck.pool.relay import Relay
@@ -28,7 +29,7 @@ async def on_virtual_devices(cpu: bool) -> None:
 
 
 async def through_a_relay(cpu: bool) -> None:
-    async with await sockets.listen(Relay().handle, "127.0.0.1", 0) as relay:
+    async with await Relay().listen("127.0.0.1", 0) as relay:
         url = url_of("127.0.0.1", sockets.bound_port(relay))
         say(f"a host and a joiner, both on this machine, meet at the relay {url}")
         joiners: list[asyncio.Task[None]] = []

@@ -34,6 +34,8 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
     #: A file for all that the workers print, in place of the launcher's own streams.
     output: str | None = None
+    #: The workers' working folder, if it is not the launcher's.
+    folder: str | None = None
     #: The settings for `Run` that were given as flags.
     command_line: dict[str, Any] = field(default_factory=dict)
 

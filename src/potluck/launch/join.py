@@ -1,74 +1,122 @@
-"""A machine that joins a pool. It only dials out."""
+"""A machine that joins a pool. It only dials out, and comes back by itself after a loss."""
 
 import asyncio
-import socket
+import contextlib
 from typing import Any
 
-import potluck
 from potluck import settings
-from potluck.errors import PotluckError, say
+from potluck.errors import PotluckError, printable, say
 from potluck.launch import pooled
 from potluck.launch.job import Job
-from potluck.launch.supervisor import RunFailedError
-from potluck.pool.dial import call_host
+from potluck.launch.supervisor import RegroupingError, RunFailedError, RunStoppedError, Supervisor
+from potluck.pool.channel import SILENCE_SECONDS, Channel
+from potluck.pool.dial import channel_to_host
 from potluck.pool.invite import Invite
-from potluck.pool.link import Link, LinkLostError
-from potluck.pool.packets import DATA, ProtocolError
+from potluck.pool.link import LinkLostError
+from potluck.pool.packets import DATA, ProtocolError, control
 from potluck.pool.switch import Switch
 
 
 async def join_pool(job: Job, invite: Invite, patience: float) -> None:
-    name = socket.gethostname()
-    greeting = {"protocol": pooled.PROTOCOL, "version": potluck.__version__, "name": name, "ranks": job.ranks}
-    link, answer = await call_host(invite, greeting, patience)
-    try:
-        if "refused" in answer:
-            raise PotluckError(f"the host turned this machine away: {pooled.printable(answer['refused'])}")
-        say(pooled.printable(f"joined the pool: {answer.get('present')} of {answer.get('machines')} machines are in."))
-        await _train(job, link)
-    except (LinkLostError, ProtocolError) as reason:
-        raise _host_lost(reason) from None
-    except BaseException as failure:
-        await pooled.tell_failure([link], pooled.summary(failure))
-        raise
-    finally:
-        await link.close()
+    greeting = {**pooled.about_this_machine(), "ranks": job.ranks}
+    while True:
+        async with channel_to_host(invite, greeting, patience) as channel:
+            try:
+                return await _Member(job, channel).take_part()
+            except LinkLostError as reason:
+                say(f"lost the host: {reason}. Joining again ...")
+            except (ProtocolError, KeyError, TypeError) as error:
+                raise PotluckError(f"the host makes no sense ({error}). Install the same Potluck on both.") from None
+            except BaseException as failure:
+                channel.send(control(leaving=pooled.summary(failure)))
+                raise
 
 
-async def _train(job: Job, link: Link) -> None:
-    terms = (await link.receive()).message()
-    if "failed" in terms:
-        raise _host_stopped(terms)
-    first_rank, world_size = terms["first_rank"], terms["world_size"]
-    command_line = {**settings.checked(terms["command_line"]), **job.command_line}
-    switch = Switch(range(first_rank, first_rank + job.ranks), {link: None})
-    lost: asyncio.Future[RunFailedError] = asyncio.get_running_loop().create_future()
-    reader = asyncio.create_task(_read_until_finished(link, switch, lost))
-    try:
-        await pooled.run_workers(
-            job, switch, first_rank, world_size, lost, shares=terms["shares"], command_line=command_line
-        )
-        await pooled.tell([link], done=True)
-        await reader
-    finally:
-        reader.cancel()
-    if lost.done():
-        raise lost.result()
+class _Member:
+    def __init__(self, job: Job, channel: Channel) -> None:
+        self._job = job
+        self._channel = channel
+        self._switch: Switch | None = None
+        self._supervisor: Supervisor | None = None
+        self._orders: asyncio.Queue[dict[str, Any] | Exception] = asyncio.Queue()
+        self._failure: RunFailedError | None = None
 
+    async def take_part(self) -> None:
+        reading = asyncio.create_task(self._read())
+        try:
+            has_worked = False
+            while "finished" not in (order := await self._next_order()):
+                if "start" in order:
+                    has_worked = True
+                    await self._work(order)
+            if not has_worked:
+                say("the run ended before this machine could take part.")
+        finally:
+            reading.cancel()
 
-async def _read_until_finished(link: Link, switch: Switch, lost: "asyncio.Future[RunFailedError]") -> None:
-    try:
-        while (packet := await link.receive()).kind == DATA:
-            await switch.route(packet, link)
-        if "failed" in (message := packet.message()):
-            lost.set_result(_host_stopped(message))
-    except (LinkLostError, ProtocolError) as reason:
-        lost.set_result(_host_lost(reason))
+    async def _next_order(self) -> dict[str, Any]:
+        order = await self._orders.get()
+        if isinstance(order, Exception):
+            raise self._failure or order
+        if "dismissed" in order:
+            reason = printable(order["dismissed"])
+            raise self._failure or RunFailedError(f"the host turned this machine away: {reason}")
+        if "failed" in order:
+            raise self._failure or RunFailedError(f"the host ended the pool: {printable(order['failed'])}")
+        if "finished" in order and self._failure is not None:
+            raise self._failure
+        return order
 
+    async def _work(self, order: dict[str, Any]) -> None:
+        """A failure is reported, and the host decides: it may be another machine's fault."""
+        job, switch, generation, self._failure = self._job, order["switch"], order["generation"], None
+        terms = {key: order[key] for key in ("world_size", "shares", "generation")}
+        command_line = {**settings.checked(order["command_line"]), **job.command_line}
+        door = {"pool_port": await switch.open(), "pool_token": switch.token, "machine": printable(order["name"], 70)}
+        places = job.places(order["first_rank"], command_line=command_line, **door, **terms)
+        with contextlib.closing(switch):
+            if switch is not self._switch:
+                return
+            self._supervisor = supervisor = Supervisor(job, places, frozen_after=SILENCE_SECONDS)
+            try:
+                await supervisor.run()
+                await switch.drain()
+                self._channel.send(control(done=True, generation=generation))
+            except RegroupingError:
+                pass
+            except RunStoppedError:
+                raise
+            except RunFailedError as failure:
+                self._failure = failure
+                self._channel.send(control(failed=pooled.summary(failure), generation=generation))
 
-def _host_stopped(message: dict[str, Any]) -> RunFailedError:
-    return RunFailedError(f"the host ended the pool: {pooled.printable(message['failed'])}")
+    async def _read(self) -> None:
+        try:
+            while True:
+                packet = await self._channel.receive()
+                if packet.kind != DATA:
+                    self._take(packet.message())
+                elif self._switch is not None:
+                    await self._switch.route(packet, self._channel)
+        except (LinkLostError, ProtocolError, KeyError, TypeError) as error:
+            self._stop_workers()
+            self._orders.put_nowait(error)
 
+    def _take(self, order: dict[str, Any]) -> None:
+        if "note" in order:
+            say(printable(order["note"]))
+            return
+        self._stop_workers()
+        if "start" in order:
+            # At once, since the other ranks' first packets may be right behind the order.
+            ranks = range(order["first_rank"], order["first_rank"] + self._job.ranks)
+            self._switch = order["switch"] = Switch(ranks, {self._channel: None})
+            self._channel.send(control(started=True, generation=order["generation"]))
+        self._orders.put_nowait(order)
 
-def _host_lost(reason: Exception) -> RunFailedError:
-    return RunFailedError(f"lost the host: {reason}. Check the host, the relay and the network, and join again.")
+    def _stop_workers(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.dismiss()
+        if self._switch is not None:
+            self._switch.cut()
+        self._switch = None

@@ -1,23 +1,46 @@
-"""What a host and a joiner have in common: the messages between them, and running workers behind a switch."""
+"""What a host and a joiner have in common: the version of what they say, and how they describe themselves."""
 
-import asyncio
-import contextlib
-from collections.abc import Iterable
+import importlib.metadata
+import os
+import platform
+import re
+import socket
+import sys
 from typing import Any
 
-from potluck.launch.job import Job
-from potluck.launch.supervisor import RunFailedError, Supervisor
-from potluck.pool.link import Link, LinkLostError
-from potluck.pool.packets import control
-from potluck.pool.switch import Switch
+import potluck
+from potluck.errors import printable, say
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 1
+PROTOCOL = 2
+_OLDEST_TORCH = (2, 9)
+_HOSTED_NOTEBOOKS = {
+    # Kaggle's images are built on Colab's, and have its variables too.
+    ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),
+    ("COLAB_RELEASE_TAG", "COLAB_GPU"): ("Colab", "https://research.google.com/colaboratory/faq.html"),
+}
 
 
-def printable(text: object, limit: int = 2000) -> str:
-    """Another machine's words, made safe for this one's terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:limit])
+def about_this_machine() -> dict[str, Any]:
+    try:
+        torch = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        torch = None
+    versions = {"protocol": PROTOCOL, "version": potluck.__version__, "torch": torch}
+    return {**versions, "name": socket.gethostname(), "system": platform.system(), "byteorder": sys.byteorder}
+
+
+def why_incompatible(theirs: dict[str, Any]) -> str | None:
+    """Systems, devices and versions of torch may differ, since only plain values and tensors travel."""
+    if theirs.get("protocol") != PROTOCOL:
+        version = printable(theirs.get("version"), 20)
+        return f"the host has Potluck {potluck.__version__} and the joiner {version}. Install the same on both."
+    if theirs.get("byteorder") != sys.byteorder:
+        return "the two machines order a number's bytes differently, so their tensors do not mix. Use another machine."
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(theirs.get("torch")))
+    if found and (int(found[1]), int(found[2])) < _OLDEST_TORCH:
+        return f"the joiner has torch {printable(theirs['torch'], 20)}. Run pip install --upgrade 'torch>=2.9' there."
+    return None
 
 
 def summary(failure: BaseException) -> str:
@@ -27,30 +50,8 @@ def summary(failure: BaseException) -> str:
     return printable(f"{first} {raised[-1]}" if raised else first)
 
 
-async def tell(links: Iterable[Link], **message: Any) -> None:
-    """Send to all who can still hear. A link's reader reports its loss."""
-
-    async def send(link: Link) -> None:
-        with contextlib.suppress(LinkLostError):
-            await link.send(control(**message))
-
-    await asyncio.gather(*map(send, links))
-
-
-async def tell_failure(links: Iterable[Link], text: str) -> None:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(tell(links, failed=text), 3)
-
-
-async def run_workers(
-    job: Job, switch: Switch, first_rank: int, world_size: int, lost: "asyncio.Future[RunFailedError]", **common: Any
-) -> None:
-    """Run this machine's ranks to their end, unless `lost` brings word of a failure elsewhere."""
-    places = job.places(first_rank, world_size, pool_port=await switch.open(), pool_token=switch.token, **common)
-    supervisor = Supervisor(job, places)
-    lost.add_done_callback(lambda future: supervisor.end(future.result()))
-    try:
-        await supervisor.run()
-        await switch.drain()
-    finally:
-        switch.close()
+def mention_notebook_terms() -> None:
+    for variables, (service, terms) in _HOSTED_NOTEBOOKS.items():
+        if any(name in os.environ for name in variables):
+            say(f"this looks like {service}, whose terms restrict distributed computing and proxies. Read {terms}")
+            return

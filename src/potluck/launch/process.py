@@ -16,11 +16,14 @@ from potluck.place import Place
 GRACE_SECONDS = 3
 
 
-async def stop(process: asyncio.subprocess.Process, is_leaving: bool) -> None:
+async def stop(process: asyncio.subprocess.Process, is_leaving: bool, at_once: bool) -> None:
     try:
         family = psutil.Process(process.pid).children(recursive=True)
     except psutil.Error:
         family = []
+    if at_once:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
     for patience, harder in ((GRACE_SECONDS if is_leaving else 0.2, process.terminate), (GRACE_SECONDS, process.kill)):
         try:
             await asyncio.wait_for(process.wait(), patience)
@@ -31,6 +34,18 @@ async def stop(process: asyncio.subprocess.Process, is_leaving: bool) -> None:
     for child in family:
         with contextlib.suppress(psutil.Error):
             child.terminate()
+
+
+async def stays_suspended(process: asyncio.subprocess.Process, seconds: float) -> bool:
+    """False once the process has ended."""
+    sightings, gap = 0, 0.25
+    while sightings * gap < seconds:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), gap)
+            return False
+        with contextlib.suppress(psutil.Error):
+            sightings = sightings + 1 if psutil.Process(process.pid).status() == psutil.STATUS_STOPPED else 0
+    return True
 
 
 def describe_exit(rank: int, status: int) -> str:

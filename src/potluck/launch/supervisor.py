@@ -7,12 +7,13 @@ import os
 import secrets
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from potluck import lifeline
 from potluck.errors import PotluckError, say
 from potluck.launch.job import Job
-from potluck.launch.process import GRACE_SECONDS, common_environment, describe_exit, stop
+from potluck.launch.process import GRACE_SECONDS, common_environment, describe_exit, stays_suspended, stop
 from potluck.place import Place
 
 _START = "from potluck.launch.worker import main; main()"
@@ -36,6 +37,13 @@ class RunStoppedError(RunFailedError):
         return cls("interrupted." if signal_number == signal.SIGINT else "terminated.", 128 + signal_number)
 
 
+class RegroupingError(RunFailedError):
+    """A pool's workers have ended so that they can start again with other members."""
+
+    def __init__(self) -> None:
+        super().__init__("the pool's members changed.")
+
+
 @dataclass
 class _Worker:
     rank: int
@@ -49,7 +57,18 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, job: Job, places: list[Place], environment: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        places: list[Place],
+        environment: dict[str, str] | None = None,
+        on_report: Callable[[str, str, int], None] | None = None,
+        frozen_after: float | None = None,
+    ) -> None:
+        """`on_report` hears what rank 0 has to tell a pool's host. A worker suspended for `frozen_after` s fails."""
+        self._on_report = on_report
+        self._frozen_after = frozen_after
+        self._is_dismissed = False
         self._environment = {**common_environment(job, places[0]), **(environment or {})}
         self._saves = False
         self._signal = 0
@@ -70,6 +89,7 @@ class Supervisor:
                     *(sys.executable, "-P", "-c", _START, self._job.script, *self._job.arguments),
                     env={**self._environment, **place.as_environment(), lifeline.VARIABLE: line},
                     stdin=None if place.local_rank == 0 else asyncio.subprocess.DEVNULL,
+                    cwd=self._job.folder,
                     stdout=output,
                     stderr=output,
                 )
@@ -83,6 +103,25 @@ class Supervisor:
             server.close()
             if output is not None:
                 os.close(output)
+
+    @property
+    def is_signalled(self) -> bool:
+        return bool(self._signal)
+
+    def tell_first(self, **news: object) -> bool:
+        """Says whether this machine's first worker is there to be told."""
+        worker = self._workers[0]
+        if worker.line is None or worker.line.is_closing() or worker.reported or self._outcome.done():
+            return False
+        if worker.line.transport.get_write_buffer_size() < 1 << 16:
+            worker.line.write(json.dumps(news).encode() + b"\n")
+        return True
+
+    def dismiss(self) -> None:
+        """The workers hold nothing that is needed, so they go at once."""
+        if not self._outcome.done():
+            self._is_dismissed = True
+            self.end(RunStoppedError.by(self._signal) if self._signal else RegroupingError())
 
     async def verdict(self) -> RunFailedError | None:
         """The outcome as soon as it is known, which is before the workers have been stopped."""
@@ -144,6 +183,14 @@ class Supervisor:
             self._check_progress()
         elif kind == lifeline.SAVES:
             self._saves = True
+        elif kind in (lifeline.TRAINING, lifeline.DRAG):
+            if self._on_report is not None:
+                self._on_report(kind, text, status)
+        elif kind == lifeline.REGROUPING:
+            # Only rank 0 knows when the state is saved. A joiner's launcher hears of it from the host.
+            worker.reported = worker.finished = True
+            if worker.rank == 0:
+                self.end(RegroupingError())
         elif kind == lifeline.STOPPED:
             worker.reported = True
             # The others are stopping too, and may have clean-up of their own.
@@ -159,6 +206,9 @@ class Supervisor:
             say(f"waiting for rank {', '.join(late)} to reach potluck.Run(). The run goes on.")
 
     async def _watch(self, worker: _Worker, process: asyncio.subprocess.Process) -> None:
+        if self._frozen_after is not None and await stays_suspended(process, self._frozen_after):
+            self._is_dismissed = True
+            self.end(RunFailedError(f"rank {worker.rank} was suspended for {self._frozen_after:g} s."))
         status = await process.wait()
         # Its last report may still be on the way. A forked child can keep the line open, so do not wait for long.
         with contextlib.suppress(TimeoutError):
@@ -189,7 +239,7 @@ class Supervisor:
     async def _stop_all(self) -> None:
         alive = [(w, w.process) for w in self._workers if w.process is not None and w.process.returncode is None]
         try:
-            await asyncio.gather(*(stop(process, is_leaving=worker.reported) for worker, process in alive))
+            await asyncio.gather(*(stop(process, worker.reported, self._is_dismissed) for worker, process in alive))
         finally:
             for worker in self._workers:
                 if worker.line is not None:

@@ -11,7 +11,7 @@ import traceback
 from types import ModuleType
 
 from potluck import lifeline
-from potluck.errors import PeerLostError, PotluckError, advice_on
+from potluck.errors import PeerLostError, PoolEndedError, PotluckError, advice_on
 from potluck.halt import Stopped
 
 #: Names a function to call before the script, as `module:function`.
@@ -29,7 +29,14 @@ def main() -> None:
     try:
         if prologue := os.environ.pop(PROLOGUE, None):
             pkgutil.resolve_name(prologue)()
-        _run_script(os.path.abspath(sys.argv[0]))
+        try:
+            _run_script(os.path.abspath(sys.argv[0]))
+        except PoolEndedError:
+            if lifeline.on_loss is not None and os.getpid() == owner:
+                lifeline.on_loss()
+            raise
+    except lifeline.Regrouping as error:
+        sys.last_value = error
     except BaseException as error:
         if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise

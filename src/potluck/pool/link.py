@@ -1,22 +1,17 @@
 """A link: packets between two launchers, in TLS 1.3, in a WebSocket."""
 
 import asyncio
-import contextlib
 import ssl
 
 from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 
-from potluck.pool.packets import HEARTBEAT, MAX_BODY, Packet, ProtocolError, read_packet
-
-SILENCE_SECONDS = 30
-# Well under TCP's least retransmission time, so that the connection never counts as idle between two steps
-# and keeps its congestion window.
-_HEARTBEAT_SECONDS = 0.1
+from potluck.pool.packets import MAX_BODY, Packet, ProtocolError, read_packet
+from potluck.pool.sockets import hang_up
 
 
 class LinkLostError(Exception):
-    """The other end closed, fell silent or sent nonsense. The message says which."""
+    """The other end closed, fell silent, or sent nonsense. The message says which."""
 
 
 class NotTrustedError(LinkLostError):
@@ -30,7 +25,6 @@ class Link:
         server_side = context.protocol == ssl.PROTOCOL_TLS_SERVER
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server_side)
         self._sending = asyncio.Lock()
-        self._heartbeat: asyncio.Task[None] | None = None
 
     async def shake_hands(self) -> bytes:
         """The other end's certificate."""
@@ -48,9 +42,6 @@ class Link:
                 await self._flush()
                 return self._tls.getpeercert(binary_form=True) or b""
 
-    def keep_alive(self) -> None:
-        self._heartbeat = asyncio.create_task(self._beat())
-
     async def send(self, packet: Packet) -> None:
         async with self._sending:
             try:
@@ -60,27 +51,16 @@ class Link:
             await self._flush()
 
     async def receive(self) -> Packet:
-        """The next packet that is not a heartbeat."""
         try:
-            while (packet := await read_packet(self._read_exactly)).kind == HEARTBEAT:
-                pass
+            return await read_packet(self._read_exactly)
         except ProtocolError as error:
             raise LinkLostError(str(error)) from None
-        return packet
 
     async def close(self) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.cancel()
-        try:
-            await asyncio.wait_for(self._connection.close(), 3)
-        except TimeoutError:
-            self._connection.transport.abort()
+        await hang_up(self._connection)
 
-    async def _beat(self) -> None:
-        with contextlib.suppress(LinkLostError):
-            while True:
-                await asyncio.sleep(_HEARTBEAT_SECONDS)
-                await self.send(Packet(HEARTBEAT))
+    def abort(self) -> None:
+        self._connection.transport.abort()
 
     async def _read_exactly(self, size: int) -> bytes:
         data = b""
@@ -102,12 +82,9 @@ class Link:
 
     async def _fill(self) -> None:
         try:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                self._incoming.write(await self._connection.recv(decode=False))
+            self._incoming.write(await self._connection.recv(decode=False))
         except ConnectionClosed:
             raise LinkLostError("the connection closed") from None
-        except TimeoutError:
-            raise LinkLostError(f"nothing came from it for {SILENCE_SECONDS} s") from None
 
     async def _flush(self) -> None:
         if self._outgoing.pending:

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections import defaultdict, deque
 
-from potluck.errors import PeerLostError, PotluckError
+from potluck.errors import PoolEndedError, PotluckError
 from potluck.pool import packets
 from potluck.pool.frames import Frame, FrameParser, Header
 
@@ -36,13 +36,11 @@ class Mailbox:
     def send(self, target: int, header: Header, payload: memoryview) -> None:
         start = header.encode()
         room = packets.MAX_BODY - len(start)
-        try:
-            with self._sending:
-                self._send_packet(target, start + payload[:room])
-                for offset in range(room, len(payload), packets.MAX_BODY):
-                    self._send_packet(target, bytes(payload[offset : offset + packets.MAX_BODY]))
-        except OSError:
-            raise PeerLostError("the pool has ended.") from None
+        # If the pool has ended, the next `receive` says so.
+        with contextlib.suppress(OSError), self._sending:
+            self._send_packet(target, start + payload[:room])
+            for offset in range(room, len(payload), packets.MAX_BODY):
+                self._send_packet(target, bytes(payload[offset : offset + packets.MAX_BODY]))
 
     def receive(self, source: int, expected: Header) -> Frame:
         """The frame that `source` sent for this collective, which must be just what this rank expects."""
@@ -82,7 +80,7 @@ class Mailbox:
 
     def _read(self) -> None:
         parsers: defaultdict[int, FrameParser] = defaultdict(FrameParser)
-        failure: PotluckError = PeerLostError("the pool has ended.")
+        failure: PotluckError = PoolEndedError()
         try:
             stream = self._socket.makefile("rb", buffering=8 * packets.MAX_BODY)
             while len(raw := stream.read(packets.HEADER.size)) == packets.HEADER.size:

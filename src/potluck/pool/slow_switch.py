@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 
-from potluck.pool.link import Link
+from potluck.pool.channel import Channel
 from potluck.pool.packets import EVERYONE, Packet
 from potluck.pool.switch import Switch
 
@@ -19,7 +19,7 @@ class SlowSwitch(Switch):
         self._queues: dict[int, asyncio.Queue[tuple[float, bytes]]] = {rank: asyncio.Queue() for rank in ranks}
         self._couriers = [asyncio.create_task(self._carry_to(rank)) for rank in ranks]
 
-    async def route(self, packet: Packet, origin: Link | None = None) -> None:
+    async def route(self, packet: Packet, origin: Channel | None = None) -> None:
         raw = packet.encode()
         duration = len(raw) / self._rate
         leaves = max(asyncio.get_running_loop().time(), self._up[packet.source])

@@ -1,16 +1,20 @@
 """WebSocket clients and servers, set up for bulk ciphertext."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.connection import Connection
 from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import WebSocketException
 
 from potluck.errors import PotluckError
+from potluck.pool.lobby import Lobby
 from potluck.pool.packets import MAX_BODY
 
 HANDSHAKE_SECONDS = 10
@@ -21,6 +25,7 @@ _SILENT = logging.Logger("potluck.websockets", level=logging.CRITICAL + 1)
 _OPTIONS: dict[str, Any] = {
     "compression": None,
     "max_size": 2 * MAX_BODY,
+    "max_queue": 4,
     "open_timeout": HANDSHAKE_SECONDS,
     "close_timeout": 2,
     "logger": _SILENT,
@@ -33,16 +38,40 @@ async def dial(
     url: str, *, ping: bool = False, direct: bool = False, patience: float = HANDSHAKE_SECONDS
 ) -> ClientConnection:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "open_timeout": patience}
-    # A proxy that the environment names is honoured, but it cannot reach this machine's loopback.
-    is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
-    return await connect(url, proxy=None if is_local or direct else True, **options)
+    # A proxy that the environment names is honoured, but one elsewhere cannot reach this machine's loopback.
+    proxies = [proxy for scheme, proxy in getproxies().items() if scheme != "no"]
+    is_out_of_reach = _is_local(url) and not all(map(_is_local, proxies))
+    try:
+        return await connect(url, proxy=None if is_out_of_reach or direct else True, **options)
+    except ImportError:
+        raise PotluckError("a SOCKS proxy needs a package: pip install 'python-socks[asyncio]'") from None
+
+
+def _is_local(url: str) -> bool:
+    return urlsplit(url if "://" in url else f"//{url}").hostname in ("127.0.0.1", "::1", "localhost")
+
+
+async def hang_up(connection: Connection) -> None:
+    """A polite close waits for the other end, which may never read it."""
+    try:
+        await asyncio.wait_for(connection.close(), 2)
+    except TimeoutError:
+        pass
+    finally:
+        connection.transport.abort()
 
 
 async def listen(
-    handler: Callable[[ServerConnection], Awaitable[None]], host: str, port: int, *, ping: bool = False
+    handler: Callable[[ServerConnection], Awaitable[None]],
+    host: str,
+    port: int,
+    *,
+    ping: bool = False,
+    lobby: Lobby | None = None,
 ) -> Server:
+    options = {**_OPTIONS, "ping_interval": 10 if ping else None, "backlog": 512}
     try:
-        return await serve(handler, host, port, **{**_OPTIONS, "ping_interval": 10 if ping else None})
+        return await serve(handler, host, port, create_connection=lobby and lobby.connection_class, **options)
     except OSError as error:
         raise PotluckError(
             f"cannot listen on {host}:{port}: {describe_failure(error)}. "

@@ -1,25 +1,28 @@
-"""Routes packets between a machine's workers and its links. The pool is a star, with the host in the middle."""
+"""Routes packets between a machine's workers and its channels. The pool is a star, with the host in the middle."""
 
 import asyncio
 import contextlib
 import hmac
 import secrets
 
-from potluck.pool.link import Link, LinkLostError
+from potluck.pool.channel import Channel
 from potluck.pool.packets import EVERYONE, Packet, read_packet
 
 
 class Switch:
-    def __init__(self, local_ranks: range, links: dict[Link, range | None]) -> None:
-        """`links` gives the ranks behind each link. None stands for every rank that is not local."""
+    """Serves one set of workers. Once it is closed, it passes nothing on, and they find that the pool has ended."""
+
+    def __init__(self, local_ranks: range, channels: dict[Channel, range | None]) -> None:
+        """`channels` gives the ranks behind each. None stands for every rank that is not local."""
         self.token = secrets.token_hex(16)
-        self._links = links
+        self._channels = channels
         self._workers: dict[int, asyncio.StreamWriter] = {}
         # Packets for a worker that is still starting. Its peers soon wait for its answer, so they stay few.
         self._early: dict[int, list[bytes]] = {rank: [] for rank in local_ranks}
         self._local_ranks = local_ranks
         self._serving: set[asyncio.Task[object]] = set()
         self._server: asyncio.Server | None = None
+        self._is_cut = False
 
     async def open(self) -> int:
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -30,23 +33,31 @@ class Switch:
         if self._serving:
             await asyncio.wait(self._serving)
 
+    def cut(self) -> None:
+        """A worker that is still starting can connect after this, and is then told at once."""
+        self._is_cut = True
+        for task in self._serving:
+            task.cancel()
+        for writer in self._workers.values():
+            writer.transport.abort()
+
     def close(self) -> None:
+        self.cut()
         if self._server is not None:
             self._server.close()
-        for writer in self._workers.values():
-            writer.close()
 
-    async def route(self, packet: Packet, origin: Link | None = None) -> None:
+    async def route(self, packet: Packet, origin: Channel | None = None) -> None:
         for rank in self._local_ranks:
-            if packet.target in (rank, EVERYONE) and packet.source != rank:
+            if packet.target in (rank, EVERYONE) and packet.source != rank and not self._is_cut:
                 await self._deliver(rank, packet.encode())
         if packet.target in self._local_ranks:
             return
-        for link, ranks in self._links.items():
-            if link is not origin and (ranks is None or packet.target == EVERYONE or packet.target in ranks):
-                # The link's reader reports a loss.
-                with contextlib.suppress(LinkLostError):
-                    await link.send(packet)
+        for channel, ranks in self._channels.items():
+            if channel is not origin and (ranks is None or packet.target == EVERYONE or packet.target in ranks):
+                await channel.wait_for_room()
+                # Only now, or a packet of the old workers could follow the word to start new ones.
+                if not self._is_cut:
+                    channel.send(packet)
 
     async def _deliver(self, rank: int, raw: bytes) -> None:
         if rank in self._early:
@@ -59,7 +70,8 @@ class Switch:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(EOFError, OSError, ValueError, asyncio.CancelledError):
             hello = await asyncio.wait_for(read_packet(reader.readexactly), 10)
-            if not hmac.compare_digest(hello.body, self.token.encode()) or hello.source not in self._early:
+            is_ours = hmac.compare_digest(hello.body, self.token.encode()) and hello.source in self._early
+            if not is_ours or self._is_cut:
                 return
             task = asyncio.current_task()
             assert task is not None

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from potluck.data.course import Course
@@ -21,7 +22,9 @@ def as_clock(seconds: float) -> str:
 
 
 class ProgressBar(Watcher):
-    def __init__(self, course: Course, stepper: Stepper) -> None:
+    def __init__(self, course: Course, stepper: Stepper, machines: Callable[[], str] | None) -> None:
+        """`machines` gives a table to show under the bar."""
+        self._machines = machines
         self._course = course
         self._stepper = stepper
         self._on_terminal = sys.stderr.isatty()
@@ -71,7 +74,7 @@ class ProgressBar(Watcher):
             left = (1 - done) * epochs * loop.length * seconds / max(batches, 1)
             parts.insert(0, f"[{'#' * int(done * _WIDTH):-<{_WIDTH}}] {done:4.0%}")
             parts.append(f"{as_clock(left)} left{' in this pass' if self._course.epochs is None else ''}")
-        return "  ".join(parts)
+        return f"{'  '.join(parts)}\n{self._machines() if self._machines else ''}".rstrip()
 
     def _show(self, line: str) -> None:
         if not self._on_terminal:

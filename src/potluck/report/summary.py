@@ -8,6 +8,7 @@ from potluck.data.cursor import Pass, Watcher
 from potluck.data.loader import Table
 from potluck.errors import as_size
 from potluck.hardware.memory import peak_bytes
+from potluck.report.machines import as_table
 
 _HEADINGS = ("rank", "device", "share", "compute", "waiting", "sent", "peak memory")
 
@@ -62,9 +63,8 @@ class Summary(Watcher):
             )
             for rank, (device, samples, seconds, waited, *sizes) in enumerate(ranks)
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         if self._speaks:
-            sys.stderr.write("".join("  ".join(map(str.rjust, row, widths)) + "\n" for row in rows))
+            sys.stderr.write(as_table(rows) + "\n")
             sys.stderr.flush()
 
     def _readings(self) -> tuple[float, float, int]:

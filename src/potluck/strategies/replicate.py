@@ -48,6 +48,10 @@ class Replicate:
         self._strays: set[int] = set()
 
     @property
+    def is_exact(self) -> bool:
+        return self._method == "exact"
+
+    @property
     def steps_apart(self) -> bool:
         return self._method == "local"
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+from potluck import lifeline
 from potluck.data.course import Course
 from potluck.data.cursor import Pass, Watcher
 from potluck.errors import PotluckError
@@ -40,5 +41,5 @@ class Reunion(Watcher):
     def _leave(self, thorough: bool) -> None:
         """A `break` on all ranks looks the same from here as an exception on this one, which must not be hidden."""
         if not sys.is_finalizing() and getattr(sys, "last_value", None) is None:
-            with contextlib.suppress(PotluckError):
+            with contextlib.suppress(PotluckError, lifeline.Regrouping):
                 self._replicas.agree(LEAVING, thorough)

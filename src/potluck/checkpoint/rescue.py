@@ -1,0 +1,176 @@
+"""How a pool outlives a change of members: rank 0 saves its last finished step, and all workers start again from it.
+
+A loss can show in the middle of a loop's body, so rank 0 takes a snapshot at each step's end. A light one only refers
+to the weights and the optimizers' state, and holds until the next update. That covers a loss which shows in
+`run.backward`. A full one copies them, and also covers a loss which shows after the update, as in `run.mean`.
+"""
+
+import dataclasses
+import itertools
+import os
+import sys
+import time
+from typing import Any, NoReturn
+
+import psutil
+import torch
+from torch import Tensor
+
+from potluck import lifeline
+from potluck.checkpoint.archive import Archive, NotSavedError, Snapshot
+from potluck.checkpoint.belongings import Belongings
+from potluck.data import randomness
+from potluck.data.cursor import Pass, Watcher
+from potluck.data.loader import Table
+from potluck.errors import PotluckError, say
+from potluck.halt import Halt
+from potluck.hardware.memory import on_the_host
+from potluck.place import Place
+from potluck.step import Stepper
+from potluck.strategies.replicate import Replicate
+
+#: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
+_EXACT_ALLOWANCE, _OTHER_ALLOWANCE = (0.1, 0.05), (0.01, 0.002)
+#: A script may make several Runs, and each has a folder of its own.
+_RUNS = itertools.count()
+
+
+class Rescuer(Watcher):
+    def __init__(
+        self,
+        place: Place,
+        archive: Archive,
+        table: Table,
+        stepper: Stepper,
+        replicas: Replicate,
+        belongings: Belongings,
+        halt: Halt,
+        checkpoint_dir: str | None,
+    ) -> None:
+        self._archive = archive
+        self._table = table
+        self._group = table.group
+        self._stepper = stepper
+        self._replicas = replicas
+        self._belongings = belongings
+        self._halt = halt
+        self._folder = os.path.abspath(checkpoint_dir or os.path.join(place.rescue_dir or "", f"run{next(_RUNS)}"))
+        self._keep = None if checkpoint_dir else 1
+        self._random: dict[str, Any] | None = None
+        self._light: tuple[Snapshot, tuple[int, int]] | None = None
+        self._full: Snapshot | None = None
+        self._full_due = 0.0
+        self._has_reported = False
+        self._group.usage.on_loss = lifeline.on_loss = self.hand_over
+        if place.generation and not checkpoint_dir and archive.load(self._folder, "potluck.Run()'s state", True):
+            table.notes.once(f"going on from step {stepper.step}, epoch {table.course.epoch}.")
+
+    def batch_wanted(self, loop: Pass) -> None:
+        if not loop.has_trained or not self._stepper.is_between_steps:
+            return
+        can_resume = self._table.course.epochs is not None
+        if self._group.rank == 0 and not self._has_reported:
+            self._has_reported = True
+            lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE * can_resume)
+        self._notice_request()
+        if can_resume and (self._halt.regroup_agreed or (self._group.rank == 0 and self._group.size > 1)):
+            # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
+            self._random = randomness.capture_rank(self._table.device)
+
+    def batch_loaded(self, loop: Pass) -> None:
+        if self._random is not None:
+            # After an epoch's last update come evaluation and the like, and only a full snapshot lasts through that.
+            self._between_steps(must_be_full=loop.batches + 1 == loop.length)
+
+    def pass_ended(self, loop: Pass) -> None:
+        self._random = None
+
+    def epoch_ended(self, was_last: bool) -> None:
+        if self._stepper.is_between_steps:
+            self._random = randomness.capture_rank(self._table.device)
+            self._between_steps(must_be_full=was_last, may_regroup=not was_last)
+
+    def hand_over(self) -> NoReturn:
+        """Another rank is gone."""
+        if self._group.rank == 0 and (snapshot := self._latest()) is not None:
+            self._light = self._full = None
+            try:
+                with on_the_host():
+                    self._archive.write_if_newer(self._folder, snapshot, self._keep)
+            except PotluckError as error:
+                say(f"{error} The pool goes back to its last checkpoint, or without one to the beginning.")
+        self._leave()
+
+    def _notice_request(self) -> None:
+        self._halt.regroup_asked = self._group.rank == 0 and bool(lifeline.heard.get("regroup"))
+        if self._group.size == 1:
+            self._halt.regroup_agreed = self._halt.regroup_asked
+
+    def _between_steps(self, must_be_full: bool, may_regroup: bool = True) -> None:
+        random, self._random = self._random, None
+        assert random is not None
+        if self._group.rank == 0 and self._group.size > 1:
+            with on_the_host():
+                self._take_snapshot(random, must_be_full)
+        if self._halt.regroup_agreed and may_regroup and not self._halt.agreed:
+            try:
+                self._archive.save(self._folder, "a change of members", random, self._keep)
+            except NotSavedError as error:
+                self._halt.regroup_agreed = self._halt.regroup_asked = lifeline.heard["regroup"] = False
+                self._table.notes.once(f"{error} The pool goes on with the members that it has.")
+                return
+            self._leave()
+
+    def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
+        try:
+            live = self._archive.snapshot([random], self._stepper.capture())
+        except PotluckError as error:
+            self._table.notes.once(f"{error} Until then, this pool cannot go on if its members change.")
+            lifeline.tell(lifeline.TRAINING)
+            return
+        started, heavy = time.monotonic(), {tensor.data_ptr() for tensor in self._heavy_tensors()}
+        copies = {name: t.to("cpu", copy=True) for name, t in live.tensors.items() if t.data_ptr() not in heavy}
+        self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
+        if (must_be_full or started >= self._full_due) and self._has_room_for(live):
+            spare = {} if self._full is None else self._full.tensors
+            tensors = {
+                name: copies[name] if name in copies else _copy(t, spare.get(name)) for name, t in live.tensors.items()
+            }
+            self._full, cost = dataclasses.replace(live, tensors=tensors), time.monotonic() - started
+            part, always = _EXACT_ALLOWANCE if self._replicas.is_exact else _OTHER_ALLOWANCE
+            self._full_due = 0.0 if cost <= always else started + cost / part
+            self._group.usage.saving += cost if self._full_due else 0.0
+
+    def _has_room_for(self, snapshot: Snapshot) -> bool:
+        size = sum(tensor.nbytes for tensor in snapshot.tensors.values())
+        return self._full is not None or 2 * size < psutil.virtual_memory().available
+
+    def _heavy_tensors(self) -> list[Tensor]:
+        states = (state for optimizer in self._belongings.optimizers for state in optimizer.state.values())
+        parts = (part for state in states if isinstance(state, dict) for part in state.values())
+        return self._replicas.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
+
+    def _updates(self) -> tuple[int, int]:
+        """Fused optimizers change no version, and an update by hand goes through no optimizer."""
+        return self._belongings.updates, sum(parameter._version for parameter in self._replicas.parameters)
+
+    def _latest(self) -> Snapshot | None:
+        light, updates = self._light or (None, None)
+        if (
+            light is None
+            or updates != self._updates()
+            or (self._full is not None and self._full.outline is light.outline)
+        ):
+            return self._full
+        return light
+
+    def _leave(self) -> NoReturn:
+        sys.stdout.flush()
+        lifeline.tell(lifeline.REGROUPING)
+        raise lifeline.Regrouping
+
+
+def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:
+    if spare is None or spare.shape != tensor.shape or spare.dtype != tensor.dtype:
+        spare = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return spare.copy_(tensor)

@@ -1,0 +1,85 @@
+"""One start of a pool's workers, as the host sees it. It lasts until the script ends or the members change."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from statistics import fmean
+
+from potluck import lifeline
+from potluck.launch.job import Job
+from potluck.launch.members import Guest
+from potluck.launch.supervisor import Supervisor
+from potluck.pool.switch import Switch
+
+
+class Generation:
+    def __init__(self, number: int, job: Job, crew: list[Guest], on_report: Callable[[str, int], None]) -> None:
+        self.number = number
+        self.ranks: dict[Guest, range] = {}
+        self.world_size = job.ranks
+        for guest in crew:
+            self.ranks[guest] = range(self.world_size, self.world_size + guest.size)
+            self.world_size += guest.size
+        #: Machines that have not trained in this pool yet. If the start fails, they are the likely cause.
+        self.newcomers = [guest for guest in crew if number and not guest.has_trained]
+        self.working = set(crew)
+        #: Rank 0 has made a step; and its loop could go on from a saved one.
+        self.is_training = self.can_resume = False
+        self.is_broken = False
+        self.switch = Switch(range(job.ranks), {guest.channel: ranks for guest, ranks in self.ranks.items()})
+        self.supervisor: Supervisor | None = None
+        self._job = job
+        self._on_report = on_report
+
+    async def run(self, name: str, rescue_dir: str) -> None:
+        """Returns when the host's workers have finished the script."""
+        job = self._job
+        terms = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
+        for guest, ranks in self.ranks.items():
+            guest.tell(start=True, first_rank=ranks.start, name=guest.name, command_line=job.command_line, **terms)
+        door = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
+        places = job.places(0, machine=name, rescue_dir=rescue_dir, **door, **terms)  # type: ignore[arg-type]
+        self.supervisor = Supervisor(job, places, on_report=self._hear)
+        reporting = asyncio.create_task(self._report_links(self.supervisor))
+        try:
+            await self.supervisor.run()
+            await self.switch.drain()
+        finally:
+            reporting.cancel()
+
+    def break_up(self) -> None:
+        """Rank 0 finds the pool gone at its next exchange, and saves its last finished step."""
+        if not self.is_broken:
+            self.is_broken = True
+            self.switch.cut()
+            for guest in self.ranks:
+                guest.tell(stop=True)
+
+    def suspects(self, failure: str, reporter: Guest | None) -> list[Guest]:
+        """All ranks fail when two differ, so who reports first says less than who is named."""
+        named = re.search(r"on ranks 0 and (\d{1,5})", failure)
+        differing = [guest for guest in self.newcomers if named and int(named[1]) in self.ranks[guest]]
+        return differing or [guest for guest in self.newcomers if guest is reporter] or self.newcomers
+
+    def _shares(self) -> list[float] | None:
+        """A machine's share is divided evenly among its devices. One beyond the list gets the mean."""
+        if (given := self._job.shares) is None:
+            return None
+        seats = [(0, self._job.ranks), *((guest.seat, guest.size) for guest in self.ranks)]
+        return [(given[seat] if seat < len(given) else fmean(given)) / n for seat, n in seats for _ in range(n)]
+
+    def _hear(self, kind: str, text: str, number: int) -> None:
+        if kind == lifeline.TRAINING:
+            self.is_training, self.can_resume, self.newcomers = True, text == lifeline.RESUMABLE, []
+            for guest in self.ranks:
+                guest.has_trained = True
+        self._on_report(kind, number)
+
+    async def _report_links(self, supervisor: Supervisor) -> None:
+        """For the live table: each machine's bytes so far, and its round trip."""
+        while True:
+            await asyncio.sleep(1)
+            channels = {str(ranks.start): guest.channel for guest, ranks in self.ranks.items()}
+            links = {rank: [c.bytes_received, c.bytes_sent, c.round_trip] for rank, c in channels.items()}
+            supervisor.tell_first(links=[time.monotonic(), links])
