@@ -110,7 +110,7 @@ def make_optimizer(model: Any, lr: float) -> torch.optim.Optimizer:
     head = [parameter for parameter in model.parameters() if parameter not in body]
     groups = [{"params": list(model.base_model.parameters())}, {"params": head, "lr": max(lr, HEAD_LR)}]
     # A short memory for the second moment damps the loss spikes that ALBERT is prone to.
-    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=1e-6)
+    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=1e-6, fused=True)
 
 
 def train(run: potluck.Run, model: Any, loader: DataLoader, lr: float, epochs: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import fuzz
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -64,3 +65,10 @@ def test_a_mistyped_or_cut_invite_is_named(invite, where, is_cut):
     damaged = text[:where] if is_cut else text[:where] + ("a" if text[where] != "a" else "b") + text[where + 1 :]
     with pytest.raises(PotluckError, match=r"damaged|not an invite"):
         Invite.decode(damaged)
+
+
+@pytest.mark.parametrize("address", [b"PF\x05\x08\x02\x00", b"host\x1b[2J:80", b"user@host", b"a b:80"])
+def test_what_fuzzing_found(address):
+    fuzz.check(address)
+    with pytest.raises(PotluckError, match="damaged"):
+        Invite.decode(Invite(f"ws://{address.decode()}", bytes(16), bytes(16)).encode())

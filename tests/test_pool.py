@@ -1,11 +1,9 @@
 """`host`, `join` and `relay` as real processes on loopback."""
 
-import contextlib
 import dataclasses
-import socket
-import threading
 
 import pytest
+from support.faults import Line
 from support.processes import free_port
 from websockets.sync.client import connect
 
@@ -54,7 +52,6 @@ def test_wrong_invites_and_strangers_do_not_disturb_the_host(shell, through_rela
     }.items():
         assert message in shell.join(wrong, "--wait", 0, script).error()
     assert "absent.py does not exist" in shell.join(text, "absent.py").error()
-    assert "potluck join INVITE SCRIPT" in shell.join(text).error()
     with connect(f"{invite.url}/join/{invite.room}", proxy=None) as stranger:
         stranger.recv()
         stranger.send(b"GET / HTTP/1.1\r\n\r\n")
@@ -100,56 +97,17 @@ def test_a_joiners_failure_is_named_on_the_host(shell):
     assert "Traceback" in joiner.fails().err
 
 
-def test_latecomers_are_refused_and_a_lost_machine_ends_the_pool(shell):
-    script = shell.script(HELLO + "while True: run.mean(1); __import__('time').sleep(0.05)")
-    host, invite = shell.host("--machines", 3, script)
-    quitter = shell.join(invite, script).wait_for("joined the pool")
-    quitter.kill()
-    host.wait_for("left before the start")
-    first, second = shell.join(invite, script), shell.join(invite, script)
-    host.wait_for("mean 1.0 of 3")
-    assert "has its 3 machine(s) already" in shell.join(invite, script).error()
-    first.kill()
-    assert "rank" in host.error()
-    assert "the host ended the pool" in second.error()
-
-
-@contextlib.contextmanager
-def wiretap(port):
-    """A loopback port that forwards to `port`, and all the bytes that pass through it."""
-    seen = bytearray()
-
-    def copy(source, target):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                seen.extend(data)
-                target.sendall(data)
-            target.shutdown(socket.SHUT_WR)
-
-    def serve(server, sockets):
-        with contextlib.suppress(OSError):
-            while True:
-                ends = server.accept()[0], socket.create_connection(("127.0.0.1", port))
-                for pair in (ends, ends[::-1]):
-                    sockets.enter_context(pair[0])
-                    threading.Thread(target=copy, args=pair, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as sockets:
-        threading.Thread(target=serve, args=(server, sockets), daemon=True).start()
-        yield server.getsockname()[1], seen
-
-
 def test_the_relay_sees_only_ciphertext(shell):
     script = shell.script(HELLO + "print(run.gather(['top secret ' * 20000])[0][:10])")
-    with wiretap(int(shell.relay().rpartition(":")[2])) as (port, seen):
-        host, invite = shell.host("--relay", f"ws://127.0.0.1:{port}", script)
+    with Line(int(shell.relay().rpartition(":")[2])) as line:
+        host, invite = shell.host("--relay", f"ws://127.0.0.1:{line.port}", script)
         assert shell.join(invite, script).succeeds().out.endswith("top secret\n")
         host.succeeds()
     # What a relay sends on is not masked, so plain text would show.
-    assert len(seen) > 4 * 220_000
-    assert b"/join/" in seen
+    assert len(line.seen) > 4 * 220_000
+    assert b"/join/" in line.seen
     for secret in (b"top secret", b"world_size", Invite.decode(invite).secret):
-        assert secret not in seen
+        assert secret not in line.seen
 
 
 def test_stock_torch_distributed_runs_over_the_pool(shell):

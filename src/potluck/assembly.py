@@ -6,6 +6,7 @@ from typing import Any
 from potluck import lifeline
 from potluck.checkpoint.archive import Archive
 from potluck.checkpoint.belongings import Belongings
+from potluck.checkpoint.delivery import Delivery
 from potluck.checkpoint.keeper import Keeper
 from potluck.checkpoint.rescue import Rescuer
 from potluck.connect import connect
@@ -69,7 +70,8 @@ class Assembly:
         self.stepper = Stepper(
             self.replicas, self.cursor, notes, alone=group.size == 1, accumulate=terms.accumulate, scaled=terms.scaled
         )
-        self.belongings = Belongings(notes, will_be_saved=main.checkpoint_dir is not None)
+        delivery = Delivery(group, withholds=roster.is_pool, shows=is_guest and place.local_rank == 0)
+        self.belongings = Belongings(notes, delivery, will_be_saved=main.checkpoint_dir is not None)
         self.preparer = Preparer(
             table,
             self.replicas,
@@ -86,7 +88,7 @@ class Assembly:
             self.replicas,
             self.belongings,
             main.checkpoint_keep or _CHECKPOINTS_KEPT,
-            is_guest and place.local_rank == 0,
+            delivery,
         )
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if group.rank == 0 else []

@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -49,6 +50,12 @@ def tell(kind: str, text: str = "", status: int = 1) -> None:
     if _line is not None:
         with contextlib.suppress(OSError):
             _line.sendall(json.dumps([kind, text[-100_000:], status]).encode() + b"\n")
+
+
+def leave_to_regroup() -> NoReturn:
+    sys.stdout.flush()
+    tell(REGROUPING)
+    raise Regrouping
 
 
 def _exit_when_broken(line: socket.socket) -> None:

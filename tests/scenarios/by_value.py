@@ -1,11 +1,14 @@
 """Each of these asserts the right values itself, and returns what all ranks must agree on."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
-from scenarios.parts import batches, fit, mlp, sgd, squared_error
+from scenarios.parts import batches, fit, mlp, samples, sgd, squared_error
 
 
 def case_01_one_token_against_three(Run):
@@ -201,3 +204,89 @@ def compressed_sync_with_batch_norm_and_an_overflow(Run):
         assert run.stepped == (number != 1)
     assert model[1].running_mean.abs().sum() > 0
     return run.state_dict(model)
+
+
+def _all_ranks_hold(run, model):
+    """Outside a loader's loop, `gather` takes one result from each rank."""
+    everyone = run.gather(torch.cat([value.flatten().double() for value in model.state_dict().values()])[None])
+    return all(torch.equal(theirs, everyone[0]) for theirs in everyone)
+
+
+def local_sync_learns_and_agrees_after_each_epoch(Run):
+    run, words = Run(sync="local"), torch.randint(50, (96,))
+    model = nn.Sequential(nn.Embedding(2500, 64), nn.Linear(64, 96), nn.BatchNorm1d(96), nn.Tanh(), nn.Linear(96, 7))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    model, optimizer, loader = run.prepare(model, optimizer, DataLoader(words, batch_size=48))
+    for epoch in run.epochs(10):
+        for x in loader:
+            run.backward(nn.functional.cross_entropy(model(x), x % 7))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert epoch % 4 or _all_ranks_hold(run, model)
+    words = words.to(run.device)
+    assert nn.functional.cross_entropy(model.eval()(words), words % 7) < 0.3
+    return run.state_dict(model)
+
+
+def local_sync_weighs_by_samples_and_agrees_for_evaluation_and_after_a_break(Run):
+    """The gradient does not depend on the weights, so local steps must add up to the plain ones."""
+    run, model, values = Run(sync="local"), nn.Linear(1, 1, bias=False), torch.arange(120.0)
+    model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.001))
+    loader, test_loader = run.prepare(DataLoader(values % 12, 12), DataLoader(values[:8], 8))
+    start = model.weight.item()
+    for number, x in enumerate(loader):
+        run.backward(model(x[:, None]).mean())
+        optimizer.step()
+        optimizer.zero_grad()
+        if number == 3:
+            with torch.no_grad():
+                for x in test_loader:
+                    assert len(set(run.gather(model(torch.ones_like(x)[:, None])).flatten().tolist())) == 1
+        if number == 7:
+            break
+    assert model.weight.item() == pytest.approx(start - 8 * 0.001 * 5.5, abs=1e-7)
+    return model.weight
+
+
+def local_sync_keeps_step_through_one_ranks_overflow(Run):
+    run, model = Run(sync="local", precision="fp16-forced"), mlp().float()
+    model, optimizer, loader = run.prepare(model, sgd(model), batches(64, 16))
+    for number, batch in enumerate(loader):
+        run.backward(_float_error(model, batch) * (1e4 if number == 1 and run.is_main else 0.01))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    return run.step, run.state_dict(model)
+
+
+def compressed_sync_in_parcels_with_gradients_that_come_in_parts(Run):
+    """Eight samples give gradients of low rank, which the factors hold whole."""
+    layers = nn.Linear(4, 900), nn.Linear(900, 900), nn.Linear(900, 900), nn.Linear(900, 900), nn.Linear(900, 2)
+    run, model = Run(sync="compressed"), nn.Sequential(*layers)
+    plain, data = copy.deepcopy(model), samples(16)
+
+    def loss_of(model, x, y):
+        hidden = model[:3](x)
+        for _ in range(2):
+            hidden = checkpoint(model[3], hidden, use_reentrant=True) if x.is_cpu else model[3](hidden)
+        return nn.functional.mse_loss(model[4](hidden), y)
+
+    model, loader = run.prepare(model, DataLoader(data, 8))
+    for number, batch in enumerate(loader):
+        run.backward(loss_of(model, *batch))
+        loss_of(plain, *data[8 * number : 8 * number + 8]).backward()
+        for mine, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            assert (mine.grad.cpu() - theirs.grad).norm() < 0.05 * theirs.grad.norm()
+        total = sum(parameter.grad.sum().cpu() for parameter in model.parameters())
+        model.zero_grad()
+        plain.zero_grad()
+    return total
+
+
+def frozen_weights_do_not_travel(Run):
+    for sync in ("exact", "compressed", "local"):
+        torch.manual_seed(0)
+        run, model = Run(sync=sync), nn.ModuleList([mlp(), nn.Linear(1000, 1000).requires_grad_(False)])
+        fit(run, model, batches(16, 8), lambda model, batch: squared_error(model[0], batch))
+        # Less than the frozen layer in four bits.
+        assert run._group.usage.sent < 200_000

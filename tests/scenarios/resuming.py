@@ -158,3 +158,21 @@ def case_13_tied_weights_stay_tied(Run):
     assert loaded[1].weight is loaded[0].weight
     torch.testing.assert_close(second.state_dict(loaded), first.state_dict(saved), atol=0, rtol=0)
     tied().load_state_dict(second.state_dict(loaded), strict=True)
+
+
+def loading_sends_a_pool_only_the_weights_that_differ(Run):
+    def start():
+        torch.manual_seed(0)
+        run = Run()
+        model = nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 500).requires_grad_(False), nn.Linear(500, 20))
+        return run, run.prepare(model)
+
+    run, model = start()
+    model[2].weight.data += 1
+    run.save("partly-frozen")
+    run, again = start()
+    sent = run._group.usage.sent
+    run.load("partly-frozen")
+    torch.testing.assert_close(run.state_dict(again), run.state_dict(model), atol=0, rtol=0)
+    assert not run._group.posts_any_size or run._group.usage.sent - sent < model[1].weight.nbytes / 4
+    return run.state_dict(again)

@@ -24,8 +24,9 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 class Process:
     def __init__(self, command, cwd, env):
         self._logs = [tempfile.NamedTemporaryFile(dir=cwd, prefix=".log-", delete=False) for _ in range(2)]  # noqa: SIM115
+        paths = os.pathsep.join(map(str, [TESTS, TESTS / "support" / "startup", TESTS.parent / "src"]))
         # Results are compared with the CPU's, so a developer's GPU is hidden.
-        quiet = {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1"}
+        quiet = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": ""}
         self.popen = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
@@ -82,6 +83,8 @@ class Process:
 class Shell:
     def __init__(self, folder):
         self.folder = folder
+        #: Variables for the processes started from now on.
+        self.env = {}
         self._started = []
 
     def __enter__(self):
@@ -92,7 +95,7 @@ class Shell:
             process.kill()
 
     def python(self, *arguments, env=None, prefix=()):
-        self._started.append(Process([*prefix, sys.executable, *arguments], self.folder, env))
+        self._started.append(Process([*prefix, sys.executable, *arguments], self.folder, self.env | (env or {})))
         return self._started[-1]
 
     def potluck(self, *arguments, **options):
@@ -107,7 +110,7 @@ class Shell:
 
     def host(self, *arguments):
         """The host, on loopback, and its invite."""
-        where = [] if "--relay" in arguments else ["--listen", "127.0.0.1:0"]
+        where = [] if {"--relay", "--listen"} & set(arguments) else ["--listen", "127.0.0.1:0"]
         host = self.potluck("host", "--cpu", *where, *arguments, env={"OMP_NUM_THREADS": "1"})
         return host, host.wait_for("potluck join ").out.split()[2]
 

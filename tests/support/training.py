@@ -21,11 +21,11 @@ def steps_in(*processes):
     return [(int(words[1]), list(map(int, words[2:]))) for words in lines]
 
 
-def plain_steps():
+def plain_steps(epochs=trainee.EPOCHS):
     batches = []
-    trainee.train(Plain(), batches.append)
+    trainee.train(Plain(), batches.append, epochs)
     return list(enumerate(batches, start=1))
 
 
-def assert_weights_are_plains():
-    torch.testing.assert_close(torch.load("weights.pt"), trainee.train(Plain()), atol=1e-12, rtol=0)
+def assert_weights_are_plains(epochs=trainee.EPOCHS):
+    torch.testing.assert_close(torch.load("weights.pt"), trainee.train(Plain(), epochs=epochs), atol=1e-12, rtol=0)

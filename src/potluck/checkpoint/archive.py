@@ -13,17 +13,14 @@ import torch
 from potluck import wire
 from potluck.checkpoint import encoding
 from potluck.checkpoint.belongings import Belongings
+from potluck.checkpoint.delivery import Delivery
 from potluck.checkpoint.shelf import Shelf
 from potluck.data import randomness
 from potluck.data.loader import Table
 from potluck.errors import PotluckError
 from potluck.hardware.memory import on_the_host
-from potluck.report.transfer import Transfer
 from potluck.step import Stepper
 from potluck.strategies.replicate import Replicate
-from potluck.tensor_bytes import dtype_name, dtype_named
-
-_BYTES_AT_A_TIME = 4 << 20
 
 
 class NotSavedError(PotluckError):
@@ -46,7 +43,7 @@ class Archive:
         replicas: Replicate,
         belongings: Belongings,
         keep: int,
-        shows_transfer: bool,
+        delivery: Delivery,
     ) -> None:
         self._table = table
         self._group = table.group
@@ -54,7 +51,7 @@ class Archive:
         self._replicas = replicas
         self._belongings = belongings
         self._keep = keep
-        self._shows_transfer = shows_transfer
+        self._delivery = delivery
         self._written: dict[str, float] = {}
         self._shelves: dict[str, Shelf] = {}
         self._random_at_start = torch.get_rng_state()
@@ -124,22 +121,14 @@ class Archive:
             if (found := self._shelf(folder).read_newest()) is None:
                 return None
             tensors.update(found[2])
-            return str(found[0]), found[1], {name: (dtype_name(t.dtype), t.shape) for name, t in tensors.items()}
+            return str(found[0]), found[1], self._delivery.describe(found[1], tensors)
 
         # A meeting first, so that a rank which is here alone is told before any reading.
         self._group.meet(label)
         if (contents := self._on_main(label, read)) is None:
             return None
         path, outline, layouts = contents
-        if self._group.rank > 0:
-            for name, (dtype, shape) in layouts.items():
-                tensors[name] = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
-        filled = [tensors[name].view(-1).view(torch.uint8) for name in layouts if tensors[name].numel()]
-        parts = [part for raw in filled for part in raw.split(_BYTES_AT_A_TIME)]
-        with Transfer("receiving the host's state", sum(map(len, parts)), self._shows_transfer) as transfer:
-            for part, pending in [(part, self._group.broadcast(part)) for part in parts]:
-                pending.wait()
-                transfer.advance(len(part))
+        self._delivery.deliver(layouts, tensors)
         return path, encoding.decode(outline, tensors)
 
     def _on_main(self, label: str, work: Callable[[], Any], failure: type[PotluckError] = PotluckError) -> Any:

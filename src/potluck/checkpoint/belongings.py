@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from potluck import gates
+from potluck.checkpoint.delivery import Delivery
 from potluck.checkpoint.encoding import Encoder
 from potluck.errors import Notes, PotluckError
-from potluck.hardware.memory import count_as_on_device
+from potluck.hardware.memory import count_as_on_device, on_the_host
 from potluck.plain_model import load_weights, weights_of
 
 # These follow the device and the version of torch, not the training.
@@ -18,7 +19,7 @@ _FIX = "Prepare the same objects in the same order, or use another folder."
 
 
 class Belongings:
-    def __init__(self, notes: Notes, will_be_saved: bool) -> None:
+    def __init__(self, notes: Notes, delivery: Delivery, will_be_saved: bool) -> None:
         #: Nothing has trained since these were made or loaded.
         self.is_fresh = True
         #: There has been a backward since any optimizer last stepped.
@@ -26,6 +27,7 @@ class Belongings:
         #: How many times they have stepped.
         self.updates = 0
         self._notes = notes
+        self._delivery = delivery
         self._will_be_saved = will_be_saved
         self._objects: dict[str, Any] = {}
         self._first_rates: dict[str, list[float]] = {}
@@ -85,6 +87,7 @@ class Belongings:
         for name in sorted((self._loaded or {}).keys() - self._objects.keys()):
             self._notes.once(f"{name} in {self._source} is not restored: training began before it was prepared.")
         self._loaded, self.is_fresh = None, False
+        self._delivery.forget()
 
     def _note_update(self, *_: Any) -> None:
         self.awaits_update = False
@@ -107,7 +110,8 @@ class Belongings:
         if entry is None:
             self._notes.once(f"{name} ({type(item).__name__}) is not in {self._source}, so it starts anew.")
         elif isinstance(item, nn.Module):
-            load_weights(item, entry["state"])
+            with on_the_host():
+                load_weights(item, self._delivery.complete(entry["state"], weights_of(item, copy=False)))
             entry["state"] = weights_of(item, copy=False)
         elif isinstance(item, Optimizer):
             groups = [

@@ -8,7 +8,6 @@ to the weights and the optimizers' state, and holds until the next update. That 
 import dataclasses
 import itertools
 import os
-import sys
 import time
 from typing import Any, NoReturn
 
@@ -99,7 +98,7 @@ class Rescuer(Watcher):
                     self._archive.write_if_newer(self._folder, snapshot, self._keep)
             except PotluckError as error:
                 say(f"{error} The pool goes back to its last checkpoint, or without one to the beginning.")
-        self._leave()
+        lifeline.leave_to_regroup()
 
     def _notice_request(self) -> None:
         self._halt.regroup_asked = self._group.rank == 0 and bool(lifeline.heard.get("regroup"))
@@ -119,7 +118,7 @@ class Rescuer(Watcher):
                 self._halt.regroup_agreed = self._halt.regroup_asked = lifeline.heard["regroup"] = False
                 self._table.notes.once(f"{error} The pool goes on with the members that it has.")
                 return
-            self._leave()
+            lifeline.leave_to_regroup()
 
     def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
         try:
@@ -163,11 +162,6 @@ class Rescuer(Watcher):
         ):
             return self._full
         return light
-
-    def _leave(self) -> NoReturn:
-        sys.stdout.flush()
-        lifeline.tell(lifeline.REGROUPING)
-        raise lifeline.Regrouping
 
 
 def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from potluck.pool.channel import SILENCE_SECONDS, Channel
 from potluck.pool.dial import channel_to_host
 from potluck.pool.invite import Invite
 from potluck.pool.link import LinkLostError
-from potluck.pool.packets import DATA, ProtocolError, control
+from potluck.pool.packets import DATA, EVERYONE, ProtocolError, control
 from potluck.pool.switch import Switch
 
 
@@ -69,13 +69,14 @@ class _Member:
 
     async def _work(self, order: dict[str, Any]) -> None:
         """A failure is reported, and the host decides: it may be another machine's fault."""
-        job, switch, generation, self._failure = self._job, order["switch"], order["generation"], None
+        switch: Switch = order["switch"]
+        job, generation, self._failure = self._job, order["generation"], None
         terms = {key: order[key] for key in ("world_size", "shares", "generation")}
         command_line = {**settings.checked(order["command_line"]), **job.command_line}
         door = {"pool_port": await switch.open(), "pool_token": switch.token, "machine": printable(order["name"], 70)}
         places = job.places(order["first_rank"], command_line=command_line, **door, **terms)
         with contextlib.closing(switch):
-            if switch is not self._switch:
+            if switch.is_cut:
                 return
             self._supervisor = supervisor = Supervisor(job, places, frozen_after=SILENCE_SECONDS)
             try:
@@ -108,6 +109,8 @@ class _Member:
             return
         self._stop_workers()
         if "start" in order:
+            if not 0 < order["first_rank"] < EVERYONE:
+                raise ProtocolError("only the host may be rank 0, which writes files")
             # At once, since the other ranks' first packets may be right behind the order.
             ranks = range(order["first_rank"], order["first_rank"] + self._job.ranks)
             self._switch = order["switch"] = Switch(ranks, {self._channel: None})

@@ -139,8 +139,8 @@ class Members:
             watching.cancel()
 
     async def _watch(self, guest: Guest) -> None:
-        while guest.channel.loss is None:
-            await asyncio.sleep(0.1)
+        await guest.channel.ended.wait()
+        # Its last words come first.
         await asyncio.sleep(0.1)
         self._remove(guest, f"lost {guest.name}: {guest.channel.loss}.")
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from potluck.errors import as_size
+from potluck.errors import PotluckError, as_size
 from potluck.launch.job import Job
 from potluck.pool.channel import Channel
 from potluck.pool.link import LinkLostError
@@ -73,7 +73,8 @@ def make_offer(job: Job, private: Sequence[str | Path]) -> Offer | str:
         return f"it shares no files from a home or root folder, so the script needs a folder. {_BRING_YOUR_OWN}"
     sizes: dict[str, int] = {}
     for path in _walk(root, _rules_above(root), {Path(path).resolve() for path in private}):
-        sizes[path.relative_to(root).as_posix()] = path.stat().st_size
+        with contextlib.suppress(OSError):
+            sizes[path.relative_to(root).as_posix()] = path.stat().st_size
         if len(sizes) > 10 * MOST_FILES:
             break
     for name in _ignored_by_git(root, list(sizes)):
@@ -146,8 +147,13 @@ def _ignored_by_git(root: Path, names: list[str]) -> list[str]:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise PotluckError(
+            f"cannot read {path}: {error.strerror}. Add it to .gitignore, or pass --no-share-files."
+        ) from None
 
 
 def _as_the_joiner_needs(word: str, root: Path, shared: dict[str, int]) -> tuple[str, str | None]:

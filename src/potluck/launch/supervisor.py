@@ -191,6 +191,8 @@ class Supervisor:
             worker.reported = worker.finished = True
             if worker.rank == 0:
                 self.end(RegroupingError())
+            elif self._workers[0].rank == 0 and self._workers[0].finished:
+                self._check_progress()
         elif kind == lifeline.STOPPED:
             worker.reported = True
             # The others are stopping too, and may have clean-up of their own.

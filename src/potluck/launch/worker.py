@@ -32,8 +32,8 @@ def main() -> None:
         try:
             _run_script(os.path.abspath(sys.argv[0]))
         except PoolEndedError:
-            if lifeline.on_loss is not None and os.getpid() == owner:
-                lifeline.on_loss()
+            if os.getpid() == owner:
+                (lifeline.on_loss or lifeline.leave_to_regroup)()
             raise
     except lifeline.Regrouping as error:
         sys.last_value = error

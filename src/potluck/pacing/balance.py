@@ -12,7 +12,7 @@ from potluck.pacing.laps import Lap
 
 _LEAST_STEPS, _MOST_STEPS, _LEAST_SECONDS = 4, 15, 1.0
 #: A change must save this part of a step, and this many seconds.
-_WORTHWHILE, _WORTHWHILE_SECONDS = 0.015, 0.001
+_WORTHWHILE, _WORTHWHILE_SECONDS = 0.025, 0.001
 #: Devices that look alike keep equal shares, and so repeatable bits, unless they lose this much twice running.
 _PLAINLY_UNEQUAL, _PLAINLY_UNEQUAL_SECONDS = 0.15, 0.005
 _A_DRAG, _A_DRAG_SECONDS, _A_DRAG_WINDOWS = 1.2, 0.01, 3

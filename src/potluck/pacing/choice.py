@@ -7,8 +7,8 @@ from potluck.pacing.balance import best_seconds
 from potluck.pacing.laps import Lap
 from potluck.pacing.probe import LinkSpeed
 
-#: A more exact method wins if it is at most this much slower than the fastest, or waits no longer than this.
-_NEARLY, _NO_WAIT_SECONDS = 1.1, 0.025
+#: A device counts as busy while a step takes at most this much longer than its work, or this many seconds.
+_BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
 #: A wait a step that is worth bearing while measuring, or when no method would gain anything.
 _BEARABLE_SECONDS = 0.25
 _LOCAL_OVERHEAD = 1.05
@@ -51,11 +51,13 @@ def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: 
         "local": work * _LOCAL_OVERHEAD,
     }
     if running == "compressed":
-        steps[running] = best_seconds(laps) + min(lap.waited for lap in laps)
-    best = min(steps.values())
-    method = next(name for name, step in steps.items() if step <= max(_NEARLY * best, work + _NO_WAIT_SECONDS))
+        # While the shares are uneven, the slowest rank finds the others' bytes there already, and the rest wait for it.
+        waits = [lap.waited for lap in laps]
+        wait = max(min(waits), min(max(waits), load.link.seconds_for(load.compressed_bytes)))
+        steps[running] = best_seconds(laps) + wait
+    method = next(name for name, step in steps.items() if step <= max(_BUSY * work, work + _NO_WAIT_SECONDS))
     alone = min(best_seconds([bare[rank]._replace(limit=bare[0].total) for rank in ranks]) for ranks in machines)
-    if alone <= _NEARLY * best and steps["exact"] - work <= _BEARABLE_SECONDS:
+    if alone <= _BUSY * steps[method] and steps["exact"] - work <= _BEARABLE_SECONDS:
         method = "exact"
     if alone > steps[method]:
         gain = f"Expect {alone / steps[method]:.1f} times the speed of the fastest machine alone."

@@ -44,6 +44,12 @@ class Stopwatch(Watcher):
         self._is_warm = False
         self._reset()
 
+    def _reset(self) -> None:
+        self._mark = self._working_time()
+        self._began = self._mark, self._usage.waited, self._usage.coding
+        self._size = self._total = self._batches = self._largest = 0
+        self._scaling, self._has_batch, self._ends_step = 0.0, False, False
+
     def take(self) -> Lap:
         """The last finished step, once."""
         lap, self._latest = self._latest, Lap()
@@ -90,12 +96,6 @@ class Stopwatch(Watcher):
         # The first step allocates, and may compile.
         self._is_warm = True
         self._reset()
-
-    def _reset(self) -> None:
-        self._mark = self._working_time()
-        self._began = self._mark, self._usage.waited, self._usage.coding
-        self._size = self._total = self._batches = self._largest = 0
-        self._scaling, self._has_batch, self._ends_step = 0.0, False, False
 
     def _working_time(self) -> float:
         return time.perf_counter() - self._usage.waited - self._usage.coding - self._usage.saving

@@ -22,12 +22,12 @@ def probe_link(group: Group, largest: int) -> LinkSpeed:
     """The same answer on every rank. It sends no message larger than `largest`, give or take."""
     group.meet("measuring the link")
     delay = min(_time_rounds(group, 1, 2) for _ in range(2))
-    size, rate = _FIRST_BYTES, 0.0
+    size = _FIRST_BYTES
     while True:
         seconds = max(_time_rounds(group, size, 1) - delay, 1e-5)
-        rate = max(rate, size / seconds)
+        # Only the longest counts, since a link may let a short burst through at any speed.
         if size >= min(largest, _MOST_BYTES) or (seconds >= _ENOUGH_SECONDS and size > _FIRST_BYTES):
-            return LinkSpeed(delay, rate)
+            return LinkSpeed(delay, size / seconds)
         size *= 4 if seconds < _ENOUGH_SECONDS / 2 else 2
 
 

@@ -30,7 +30,8 @@ class Roster:
 
 def call_the_roll(place: Place, device: torch.device, headroom: Headroom, group: Group) -> Roster:
     mine = [place.machine or socket.gethostname(), name_of(device), place.speed, headroom.capacity, place.local_rank]
-    names, devices, speeds, capacities, local_ranks = zip(*group.meet_json("potluck.Run()'s roll", mine), strict=True)
+    roll = group.meet_json("potluck.Run()'s roll", [*mine, place.shares])
+    names, devices, speeds, capacities, local_ranks, (shares, *_) = zip(*roll, strict=True)
     is_pool = bool(place.machine)
     # Over a rehearsed link, each rank stands for a machine.
     each_alone = place.pool_port is not None and not is_pool
@@ -44,9 +45,9 @@ def call_the_roll(place: Place, device: torch.device, headroom: Headroom, group:
         names=[printable(name, 64) for name in names],
         devices=[printable(name, 64) for name in devices],
         machines=[range(start, end) for start, end in zip(starts, [*starts[1:], group.size], strict=True)],
-        first_shares=tuple(place.shares or ([1.0] * group.size if is_even else by_memory)),
+        first_shares=tuple(shares or ([1.0] * group.size if is_even else by_memory)),
         is_pool=is_pool,
         look_alike=look_alike,
         # Timing like cards under NCCL would stall them for nothing.
-        follows_speed=place.shares is None and group.size > 1 and not (look_alike and group.direct is not None),
+        follows_speed=shares is None and group.size > 1 and not (look_alike and group.direct is not None),
     )

@@ -19,9 +19,9 @@ SILENCE_SECONDS = float(os.environ.get("POTLUCK_TEST_SILENCE", "9"))
 #: After this long, the link is in doubt, and a new one is dialled.
 DOUBT_SECONDS = 1.5
 WINDOW_BYTES = 16 << 20
-# Well under TCP's least retransmission time, so that the connection never counts as idle between two steps
+# No more than TCP's least retransmission time, so that the connection never counts as idle between two steps
 # and keeps its congestion window.
-TICK_SECONDS = 0.1
+TICK_SECONDS = 0.2
 _BEAT = struct.Struct("!QQdd?")
 _PACKET_COST = 128
 
@@ -34,6 +34,7 @@ class Channel:
     def __init__(self) -> None:
         #: Why the channel has ended, once it has.
         self.loss: str | None = None
+        self.ended = asyncio.Event()
         self.quiet = 0.0
         self.round_trip = 0.0
         self.bytes_sent = self.bytes_received = 0
@@ -104,6 +105,7 @@ class Channel:
 
     def end(self, reason: str) -> None:
         self.loss = self.loss or reason
+        self.ended.set()
         self._outbox.clear()
         self._stop_pumps()
         self._clock.cancel()
@@ -119,7 +121,7 @@ class Channel:
             before = time.monotonic()
             await asyncio.sleep(TICK_SECONDS)
             # Time that this machine spent asleep or suspended is not the other's silence.
-            self.quiet += min(time.monotonic() - before, 5 * TICK_SECONDS)
+            self.quiet += min(time.monotonic() - before, 3 * TICK_SECONDS)
         self.end(f"nothing came from it for {SILENCE_SECONDS:g} s")
 
     async def _read(self, link: Link) -> None:

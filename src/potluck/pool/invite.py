@@ -6,6 +6,9 @@ import zlib
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from websockets.exceptions import InvalidURI
+from websockets.uri import parse_uri
+
 from potluck.errors import PotluckError
 
 PREFIX = "potluck1-"
@@ -64,10 +67,12 @@ def check_url(url: str, name: str) -> str:
     try:
         parts = urlsplit(url if "://" in url else f"ws://{url}")
         scheme = {"http": "ws", "https": "wss"}.get(parts.scheme, parts.scheme)
-        if scheme in ("ws", "wss") and parts.hostname and parts.port != 0 and not (parts.query or parts.fragment):
-            parts.hostname.encode("idna")
-            return f"{scheme}://{parts.netloc}{parts.path}".rstrip("/")
-    except ValueError:
+        checked = f"{scheme}://{parts.netloc}{parts.path}".rstrip("/")
+        # It is printed, so it must hold nothing that a terminal would obey.
+        if url.isprintable() and " " not in checked and parts.port != 0 and not (parts.query or parts.fragment):
+            parse_uri(checked).host.encode("idna")
+            return checked
+    except (ValueError, InvalidURI):
         pass
     raise PotluckError(f"{name} is {url!r}; use ws://HOST:PORT or wss://HOST.")
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from websockets.asyncio.server import ServerConnection
 
+from potluck.pool.gulping import GulpingServer
+
 MOST_WAITING = 128
 MOST_BYTES = 32 * 1024
 #: Only answers to pings pile up like this, since everything else waits for the reader.
@@ -22,7 +24,7 @@ class Lobby:
         waiting: dict[ServerConnection, int] = {}
         self._waiting = waiting
 
-        class Guarded(ServerConnection):
+        class Guarded(GulpingServer):
             def connection_made(self, transport: Any) -> None:
                 super().connection_made(transport)
                 waiting[self] = 0

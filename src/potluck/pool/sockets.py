@@ -14,6 +14,7 @@ from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import WebSocketException
 
 from potluck.errors import PotluckError
+from potluck.pool.gulping import GulpingClient
 from potluck.pool.lobby import Lobby
 from potluck.pool.packets import MAX_BODY
 
@@ -38,6 +39,7 @@ async def dial(
     url: str, *, ping: bool = False, direct: bool = False, patience: float = HANDSHAKE_SECONDS
 ) -> ClientConnection:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "open_timeout": patience}
+    options["create_connection"] = GulpingClient
     # A proxy that the environment names is honoured, but one elsewhere cannot reach this machine's loopback.
     proxies = [proxy for scheme, proxy in getproxies().items() if scheme != "no"]
     is_out_of_reach = _is_local(url) and not all(map(_is_local, proxies))
@@ -71,7 +73,7 @@ async def listen(
 ) -> Server:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "backlog": 512}
     try:
-        return await serve(handler, host, port, create_connection=lobby and lobby.connection_class, **options)
+        return await serve(handler, host, port, create_connection=lobby.connection_class if lobby else None, **options)
     except OSError as error:
         raise PotluckError(
             f"cannot listen on {host}:{port}: {describe_failure(error)}. "

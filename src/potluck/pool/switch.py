@@ -22,7 +22,7 @@ class Switch:
         self._local_ranks = local_ranks
         self._serving: set[asyncio.Task[object]] = set()
         self._server: asyncio.Server | None = None
-        self._is_cut = False
+        self.is_cut = False
 
     async def open(self) -> int:
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -35,7 +35,7 @@ class Switch:
 
     def cut(self) -> None:
         """A worker that is still starting can connect after this, and is then told at once."""
-        self._is_cut = True
+        self.is_cut = True
         for task in self._serving:
             task.cancel()
         for writer in self._workers.values():
@@ -48,7 +48,7 @@ class Switch:
 
     async def route(self, packet: Packet, origin: Channel | None = None) -> None:
         for rank in self._local_ranks:
-            if packet.target in (rank, EVERYONE) and packet.source != rank and not self._is_cut:
+            if packet.target in (rank, EVERYONE) and packet.source != rank and not self.is_cut:
                 await self._deliver(rank, packet.encode())
         if packet.target in self._local_ranks:
             return
@@ -56,7 +56,7 @@ class Switch:
             if channel is not origin and (ranks is None or packet.target == EVERYONE or packet.target in ranks):
                 await channel.wait_for_room()
                 # Only now, or a packet of the old workers could follow the word to start new ones.
-                if not self._is_cut:
+                if not self.is_cut:
                     channel.send(packet)
 
     async def _deliver(self, rank: int, raw: bytes) -> None:
@@ -71,7 +71,7 @@ class Switch:
         with contextlib.closing(writer), contextlib.suppress(EOFError, OSError, ValueError, asyncio.CancelledError):
             hello = await asyncio.wait_for(read_packet(reader.readexactly), 10)
             is_ours = hmac.compare_digest(hello.body, self.token.encode()) and hello.source in self._early
-            if not is_ours or self._is_cut:
+            if not is_ours or self.is_cut:
                 return
             task = asyncio.current_task()
             assert task is not None

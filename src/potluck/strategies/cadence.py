@@ -10,7 +10,9 @@ from potluck.pacing.laps import Lap
 from potluck.pacing.probe import LinkSpeed
 
 #: The part of the link, and of a step's time, that exchanging may take.
-_LINK_USE, _CODING_USE = 0.8, 0.03
+_LINK_USE, _CODING_USE = 0.7, 0.03
+#: Exchanging more often than this only costs the CPU, unless the replicas drift too far.
+_SHORTEST_INTERVAL = 8
 #: A replica's change may be this large, against the weights' norm, before the interval shrinks at the cost of waiting.
 MOST_DRIFT = 0.1
 FIRST_INTERVAL = 64.0
@@ -36,7 +38,7 @@ class Cadence:
         self._rate = link.rate
         self._step = 0.0
         self._laps = 0
-        self._stalled = 0.0
+        self._stalled: list[float] = []
         self._coding = 0.0
         self._longest = FIRST_INTERVAL
 
@@ -48,13 +50,14 @@ class Cadence:
             # Capped, so that a step with an evaluation in it does not flood the link.
             seconds = min(max(lap.busy for lap in laps), 3 * self._step or float("inf"))
             self._step += max(_SMOOTHING, 1 / self._laps) * (seconds - self._step)
+        before = self._stalled or [0.0] * len(reports)
+        self._stalled = [old + _SMOOTHING * (new.stalled - old) for old, new in zip(before, reports, strict=True)]
         # When even the slowest rank waits, the link is the cause.
-        self._stalled += _SMOOTHING * (min(report.stalled for report in reports) - self._stalled)
-        is_congested = self._stalled > 0.02 * self._step
+        is_congested = min(self._stalled) > 0.02 * self._step
         self._rate = min(max(self._rate * (0.98 if is_congested else 1.01), self._link.rate / 16), self._link.rate)
 
     def bytes_a_step(self, total: int) -> float:
-        return min(max(self._hidden(), total / self._longest), total / 2)
+        return min(max(min(self._hidden(), total / _SHORTEST_INTERVAL), total / self._longest), total / 2)
 
     def is_held_back_by_drift(self, total: int) -> bool:
         return self._longest < FIRST_INTERVAL and self._laps > 0 and total / self._longest > 1.5 * self._hidden()
@@ -65,7 +68,9 @@ class Cadence:
     def delay(self, total: int) -> int:
         """Enough for the trip, and with a long interval some more, which evens out short and long steps."""
         trip = round(self._link.delay / self._step) if self._step else 0
-        return min(2 + trip + min(int(self.interval(total) / 6), 8), 256)
+        interval = self.interval(total)
+        slack = min(int(max(interval / 6, (interval - 12) / 1.5)), 12)
+        return min(2 + trip + slack, 256)
 
     def _hidden(self) -> float:
         """Bytes a step that keep nobody waiting."""

@@ -98,13 +98,17 @@ class Encoder:
         return piece
 
 
-def decode(pieces: list[Piece], like: Tensor) -> Tensor:
-    """The sum of the ranks' pieces for one parameter."""
+def decode(pieces: list[Piece], like: Tensor, spent: Tensor | None = None) -> Tensor:
+    """The sum of the ranks' pieces for one parameter. It may be written over `spent`, which spares page faults."""
     if all(piece[0] == "sparse" for piece in pieces):
         indices, values = torch.cat([piece[1] for piece in pieces], 1), torch.cat([piece[2] for piece in pieces])
         total = torch.sparse_coo_tensor(indices, values.to(like.dtype), like.shape, check_invariants=True)
         return total.coalesce().to(like.device)
-    total = torch.empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if spent is not None and spent.dtype == dtype and not spent.is_sparse and spent.is_contiguous():
+        total = spent
+    else:
+        total = torch.empty(like.shape, dtype=dtype, device=like.device)
     if factors := [piece for piece in pieces if piece[0] == "factors"]:
         # Side by side, so that one product makes the sum.
         torch.mm(*_multipliers(factors, total), out=total.view(len(total), -1))

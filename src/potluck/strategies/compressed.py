@@ -37,12 +37,12 @@ class CompressedSync:
         self._meeting: Meeting | None = None
         self._overlaps = False
         self._ready: dict[int, int] = {}
-        self._sent: set[int] = set()
+        self._sent: dict[int, Tensor] = {}
         self._parcels: list[Parcel] = []
 
     def begin(self, meeting: Meeting, overlap: bool) -> None:
         self._meeting, self._overlaps = meeting, overlap
-        self._ready, self._sent, self._parcels = {}, set(), []
+        self._ready, self._sent, self._parcels = {}, {}, []
 
     def gradient_ready(self, key: int) -> None:
         assert self._meeting is not None
@@ -74,12 +74,12 @@ class CompressedSync:
             for theirs, _ in everyone:
                 for key, piece in theirs.items():
                     pieces.setdefault(key, []).append(piece)
-        self._parcels = []
+        self._parcels, spent, self._sent = [], self._sent, {}
         average_statistics(self._statistics(), *zip(*(closing for _, closing in everyone), strict=True))
         with self._group.usage.spent_coding():
             if any(piece is None for parts in pieces.values() for piece in parts):
                 return {key: torch.full_like(self._parameters[key], math.nan) for key in pieces}
-            return {key: codec.decode(parts, self._parameters[key]) for key, parts in pieces.items()}
+            return {key: codec.decode(parts, self._parameters[key], spent.get(key)) for key, parts in pieces.items()}
 
     def _size_of(self, key: int) -> int:
         return codec.piece_bytes(self._parameters[key], key in self._embeddings)
@@ -95,8 +95,8 @@ class CompressedSync:
                 if parameter.grad is not None:
                     gradient, parameter.grad = parameter.grad.detach(), None
                     pieces[key] = self._encoder.encode(key, gradient, key in self._embeddings, key in self._sent)
+                    self._sent[key] = gradient
             message = wire.encode([pieces, closing])
-        self._sent.update(pieces)
         self._ready = {}
         self._parcels.append(self._group.post(message))
 

@@ -148,6 +148,7 @@ class LocalSync:
             for piece in slices:
                 raw, change, weights = piece.encode(thorough)
                 parts.append(raw)
+                self._coded_bytes += len(raw)
                 self._drift = [self._drift[0] + change, self._drift[1] + weights]
         self._coding_seconds += time.perf_counter() - started
         return self._group.post(b"".join(parts), same_size=not thorough)
@@ -162,12 +163,11 @@ class LocalSync:
         self._merge(flight.slices, messages, [report.samples for report in reports])
 
     def _merge(self, slices: list[Slice], raws: Sequence[bytes], samples: Sequence[float]) -> None:
-        started, messages = time.perf_counter(), list(map(memoryview, raws))
+        started, messages = time.perf_counter(), [memoryview(raw) for raw in raws]
         with self._group.usage.spent_coding():
             for piece in slices:
                 then = piece.samples_then or [0.0] * len(samples)
                 since = [now - before for now, before in zip(samples, then, strict=True)]
                 piece.merge(messages, merge_factors(since, piece.is_adaptive), self._group.rank)
                 piece.is_in_flight, piece.samples_then = False, samples
-                self._coded_bytes += piece.size
         self._coding_seconds += time.perf_counter() - started

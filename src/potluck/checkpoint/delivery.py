@@ -1,0 +1,83 @@
+"""Brings a checkpoint's tensors from rank 0 to the others.
+
+In a pool, a model's large tensors wait until the model is prepared. Those that every rank turns out to have, such as
+the frozen base under LoRA, never travel.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.group import Group
+from potluck.report.transfer import Transfer
+from potluck.tensor_bytes import bytes_of, dtype_name, dtype_named
+
+_BYTES_AT_A_TIME = 4 << 20
+_LEAST_WITHHELD_BYTES = 1 << 16
+
+
+class Delivery:
+    def __init__(self, group: Group, withholds: bool, shows: bool) -> None:
+        self._group = group
+        self._withholds = withholds and group.size > 1
+        self._shows = shows
+        #: By id. On ranks other than 0 these hold no values.
+        self._withheld: dict[int, Tensor] = {}
+
+    def describe(self, outline: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """On rank 0: each tensor's dtype and shape, and whether it waits."""
+        in_models = {
+            value.get("tensor")
+            for key, entry in outline["dict"]
+            if self._withholds and key.startswith("model ")
+            for pairs in dict(entry["dict"])["state"].values()
+            for _, value in pairs
+            if isinstance(value, dict)
+        }
+        elsewhere = json.dumps([entry for key, entry in outline["dict"] if not key.startswith("model ")])
+        waiting = {name for name in in_models - {None} if tensors[name].nbytes >= _LEAST_WITHHELD_BYTES}
+        waiting = {name for name in waiting if json.dumps(name) not in elsewhere}
+        return {name: (dtype_name(tensor.dtype), tensor.shape, name in waiting) for name, tensor in tensors.items()}
+
+    def deliver(self, layouts: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Fills `tensors` on the other ranks."""
+        for name, (dtype, shape, waits) in layouts.items():
+            if self._group.rank > 0:
+                tensors[name] = torch.empty(shape, dtype=dtype_named(dtype), device="meta" if waits else "cpu")
+        self._withheld = {id(tensors[name]): tensors[name] for name, (*_, waits) in layouts.items() if waits}
+        self._broadcast(
+            "receiving the host's state", (tensors[name] for name, (*_, waits) in layouts.items() if not waits)
+        )
+
+    def complete(self, saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """A model's saved weights, with the withheld ones taken from its `own` or from rank 0. Call it on all ranks."""
+        keys = {id(value): key for key, value in saved.items() if id(value) in self._withheld}
+        if not keys:
+            return dict(saved)
+        source = saved if self._group.rank == 0 else own
+        checksums = self._group.meet_json(
+            "a look at loaded weights", [zlib.crc32(bytes_of(source[key])) for key in keys.values()]
+        )
+        values, differing = {}, []
+        for (number, key), sums in zip(keys.items(), zip(*checksums, strict=True), strict=True):
+            values[number] = source[key]
+            if len(set(sums)) > 1:
+                values[number] = saved[key] if self._group.rank == 0 else torch.empty_like(saved[key], device="cpu")
+                differing.append(values[number])
+        self._broadcast("receiving the host's weights", differing)
+        return {key: values.get(id(value), value) for key, value in saved.items()}
+
+    def forget(self) -> None:
+        self._withheld = {}
+
+    def _broadcast(self, label: str, tensors: Iterable[Tensor]) -> None:
+        filled = (tensor.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel())
+        parts = [part for raw in filled for part in raw.split(_BYTES_AT_A_TIME)]
+        with Transfer(label, sum(map(len, parts)), self._shows and bool(parts)) as transfer:
+            for part, pending in [(part, self._group.broadcast(part)) for part in parts]:
+                pending.wait()
+                transfer.advance(len(part))

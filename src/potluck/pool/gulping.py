@@ -1,0 +1,35 @@
+"""Connections that read a slow link in gulps.
+
+Bytes trickle in one segment at a time, and waking Python for each takes a tenth of a core at 20 Mbit/s. So a connection
+that holds part of a frame rests for a moment before it reads on.
+"""
+
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection
+from websockets.asyncio.connection import Connection
+from websockets.asyncio.server import ServerConnection
+
+_SMALL_READ, _REST_SECONDS = 16 * 1024, 0.004
+
+
+class _Gulping(Connection):
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        transport: Any = self.transport
+        if len(data) < _SMALL_READ and getattr(self.protocol.reader, "buffer", None) and transport.is_reading():
+            transport.pause_reading()
+            self.loop.call_later(_REST_SECONDS, self._read_on)
+
+    def _read_on(self) -> None:
+        # Unless websockets itself has paused meanwhile, for a full queue.
+        if not getattr(self.recv_messages, "paused", False) and not self.transport.is_closing():
+            self.transport.resume_reading()
+
+
+class GulpingClient(_Gulping, ClientConnection):  # type: ignore[misc, unused-ignore]
+    pass
+
+
+class GulpingServer(_Gulping, ServerConnection):  # type: ignore[misc, unused-ignore]
+    pass

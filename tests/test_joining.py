@@ -1,0 +1,156 @@
+"""`potluck join INVITE` with no script: which files leave the host, and what the joiner accepts."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.processes import Shell, posix_only
+
+from potluck.errors import PotluckError
+from potluck.launch import offer as offers
+from potluck.launch.fetch import Listing
+from potluck.launch.job import Job
+from potluck.pool.paths import is_portable
+
+SCRIPT = """
+import sys, potluck, helper
+run = potluck.Run()
+print(helper.WORD, open(sys.argv[2]).read(), run.mean(run.rank))
+"""
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+@pytest.fixture
+def elsewhere(tmp_path_factory):
+    with Shell(tmp_path_factory.mktemp("joiner")) as shell:
+        yield shell
+
+
+def files_in(folder):
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(path.as_posix() for path in found if "__pycache__" not in path.parts)
+
+
+def test_one_line_joins_after_consent(shell, elsewhere):
+    write({"train.py": SCRIPT, "helper.py": "WORD = 'hello'", "data/é.txt": "rows", ".env": "KEY", "empty": ""})
+    host, invite = shell.host("--invite-file", "invite.txt", "train.py", "--data", Path("data/é.txt").absolute())
+    assert host.out.split() == ["potluck", "join", invite]
+    asking = elsewhere.join(invite)
+    assert "Add --yes" in asking.error()
+    assert "data/é.txt" in asking.err
+    assert "python train.py --data 'data/é.txt'" in asking.err
+    assert not list(elsewhere.folder.glob("potluck-*"))
+    assert elsewhere.join(invite, "--yes").succeeds().out == "hello rows 0.5\n"
+    (folder,) = elsewhere.folder.glob("potluck-*")
+    assert files_in(folder) == ["data/é.txt", "empty", "helper.py", "train.py"]
+    host.succeeds()
+
+
+@posix_only
+def test_the_question_a_changed_file_and_a_link_in_the_way(shell, elsewhere):
+    write({"train.py": "", "data/rows": "1"})
+    _, invite = shell.host("train.py")
+
+    def answer(text):
+        keyboard, terminal = os.openpty()
+        os.write(keyboard, text)
+        command = sys.executable, "-m", "potluck", "join", invite
+        done = subprocess.run(command, cwd=elsewhere.folder, stdin=terminal, capture_output=True, text=True)
+        os.close(keyboard)
+        os.close(terminal)
+        assert done.returncode == 1
+        return done.stderr
+
+    assert "you did not agree" in answer(b"\n")
+    write({"data/rows": "2"})
+    assert "data/rows has changed since the host started" in answer(b"y\n")
+    (folder,) = elsewhere.folder.glob("potluck-*")
+    assert files_in(folder) == []
+    (folder / "data").rmdir()
+    (folder / "data").symlink_to(elsewhere.folder)
+    assert "goes through a link" in answer(b"yes\n")
+
+
+def test_missing_packages_are_named_before_anything_is_fetched(shell, elsewhere):
+    optional = "try:\n    import an_optional_one\nexcept ImportError:\n    pass"
+    write({"train.py": f"import os, torch, helper\n{optional}", "helper.py": "from not_installed.sub import x"})
+    _, invite = shell.host("train.py")
+    assert elsewhere.join(invite, "--yes").error().endswith("-m pip install not_installed")
+    assert not list(elsewhere.folder.glob("potluck-*"))
+
+
+@posix_only
+@pytest.mark.parametrize("with_git", [False, True])
+def test_hidden_ignored_and_private_files_stay_home(with_git):
+    shared = ["keep.log", "sub/b.py", "train.py"]
+    home = [".env", ".ssh/id", "sub/.key", "a.log", "out/x", "sub/own", "env/pyvenv.cfg", "env/x", "saved/w", "invite"]
+    write({**dict.fromkeys(shared + home, ""), ".gitignore": "*.log\n!keep.log\nout/\n!\n", "sub/.gitignore": "/own"})
+    Path("link").symlink_to(".env")
+    Path("folder").symlink_to(".ssh")
+    if with_git:
+        if not shutil.which("git"):
+            pytest.skip("needs git")
+        subprocess.run(["git", "init", "-q"], check=True)
+        write({".git/info/exclude": "notes.txt", "notes.txt": ""})
+    listing = offers.make_offer(Job("train.py", ["--log=a.log", "sub"]), ["saved", "invite"]).listing
+    assert sorted(name for name, _, _ in listing["files"]) == shared
+    assert listing["withheld"] == ["a.log"]
+
+
+def test_a_large_folder_or_a_home_folder_is_not_shared(monkeypatch):
+    write({"train.py": ""})
+    with open("big", "wb") as file:
+        file.truncate(offers.MOST_BYTES + 1)
+    assert "so it shares none" in offers.make_offer(Job("train.py"), [])
+    monkeypatch.setattr(Path, "home", Path.cwd)
+    assert "home or root folder" in offers.make_offer(Job("train.py"), ["big"])
+
+
+def listing_with(*files, **more):
+    listing = {"files": [["a.py", 0, ""], *files], "script": "a.py", "arguments": [], "withheld": [], "packages": {}}
+    return json.dumps(listing | more).encode()
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        *(
+            listing_with([name, 1, ""])
+            for name in ("../x", "/x", "a/../../x", "C:x", "a\\..\\x", ".bashrc", "a//b", "", "NUL.txt", "x.", "A.py")
+        ),
+        listing_with(["GIT~1/config", 1, ""]),
+        listing_with(["a\x1b[2K", 1, ""]),
+        listing_with(["big", 1 << 40, ""]),
+        listing_with(["minus", -1, ""]),
+        listing_with(script="/bin/other.py"),
+        listing_with(packages={"x": "x; rm y"}),
+        listing_with(arguments=[1]),
+        b"[]",
+        b"[" * 100_000,
+    ],
+    ids=lambda raw: raw[20:70].decode(),
+)
+def test_a_bad_listing_is_refused(raw):
+    assert Listing.parse(listing_with(["sub/b c.py", 1, ""])).size == 1
+    with pytest.raises(PotluckError, match=r"refused|malformed"):
+        Listing.parse(raw)
+
+
+@given(st.text("ab./\\: ", max_size=8))
+def test_no_portable_path_leaves_its_folder(name):
+    import ntpath
+    import posixpath
+
+    for system, folder in ((posixpath, "/in/"), (ntpath, "C:\\in\\")):
+        assert not is_portable(name) or system.normpath(system.join(folder, name)).startswith(folder)

@@ -1,0 +1,162 @@
+"""Shares that follow speed, and what `--sync auto` chooses."""
+
+import json
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from potluck.data.shares import cut
+from potluck.pacing import choice
+from potluck.pacing.balance import Balancer, best_sizes
+from potluck.pacing.laps import Lap
+from potluck.pacing.probe import LinkSpeed
+
+MANY = 1 << 20
+
+
+def settle(costs, fixed=(0.0, 0.0), limits=(MANY, MANY), look_alike=False, noise=0.0, total=64):
+    """The balancer after 200 steps on devices that take `costs` seconds a sample."""
+    balancer, chance = Balancer((1.0,) * len(costs), look_alike), random.Random(0)
+    for step in range(200):
+        length = chance.uniform(0.5, 2)
+        laps = []
+        for rank, size in enumerate(max(size, 1) for size in cut(total, balancer.proportions)):
+            seconds = costs[rank] * size * length * chance.uniform(1 - noise, 1 + noise)
+            laps.append(Lap(size, total, limits[rank], seconds, fixed[rank] + 30.0 * (rank == 0 and step % 40 == 7)))
+        balancer.hear(laps)
+    return balancer
+
+
+def test_shares_follow_speed_through_long_batches_and_stalls():
+    assert cut(64, settle([0.003, 0.009]).proportions) == (48, 16)
+    assert cut(64, settle([0.003, 0.009], noise=0.1).proportions) == pytest.approx((48, 16), abs=2)
+
+
+def test_memory_limits_a_share():
+    assert cut(64, settle([0.003, 0.009], limits=(40, MANY)).proportions) == (40, 24)
+
+
+def test_like_devices_keep_equal_shares_unless_they_plainly_differ():
+    assert settle([0.003, 0.0034], look_alike=True, noise=0.1).proportions == (0.5, 0.5)
+    assert cut(64, settle([0.003, 0.009], look_alike=True).proportions) == (48, 16)
+
+
+def test_a_drag_is_left_idle_unless_its_memory_is_needed():
+    balancer = settle([0.003, 0.003], fixed=(0.0, 1.0))
+    assert (balancer.idle, balancer.proportions) == ({1}, (1.0, 0.0))
+    assert not settle([0.003, 0.003], fixed=(0.0, 1.0), limits=(40, MANY)).idle
+
+
+@given(st.lists(st.tuples(st.floats(1e-5, 10), st.floats(0, 1), st.integers(1, 300)), min_size=1, max_size=8))
+def test_sizes_cover_the_batch_within_each_limit(devices):
+    sizes = best_sizes([Lap(8, 128, limit, scaling, fixed) for scaling, fixed, limit in devices])
+    assert sum(sizes) >= 128 - 1e-6
+    if sum(limit for *_, limit in devices) >= 128:
+        assert all(size <= limit for size, (*_, limit) in zip(sizes, devices, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("mbit", "step", "megabytes", "method", "words"),
+    [
+        (10_000, 2.0, 47, "exact", "Expect 1.9 times"),
+        (50, 3.0, 47, "compressed", "can cost a little accuracy"),
+        (50, 0.05, 47, "local", "can cost accuracy"),
+        (50, 0.0, 0.01, "exact", "The fastest machine alone would be faster"),
+    ],
+)
+def test_auto_takes_the_most_exact_method_that_keeps_devices_busy(mbit, step, megabytes, method, words):
+    load = choice.Load(LinkSpeed(0.04, mbit * 125_000), 2, int(megabytes * 1e6), int(megabytes * 15_000))
+    chosen, note = choice.choose(load, [Lap(32, 64, MANY, step, 0.001)] * 2, [range(1), range(1, 2)], "exact")
+    assert chosen == method
+    assert words in note
+
+
+def test_auto_counts_the_link_while_one_rank_still_hides_it():
+    load = choice.Load(LinkSpeed(0.04, 5e6), 2, 47_000_000, 700_000)
+    laps = [Lap(32, 64, MANY, 1.3, 0.02, 0.05, waited=2.7), Lap(32, 64, MANY, 3.9, 0.06, 0.15, waited=0.0)]
+    assert choice.choose(load, laps, [range(1), range(1, 2)], "compressed")[0] == "local"
+
+
+SLOW_RANK = """
+import json, sys, time, potluck
+from scenarios.parts import *
+from support.plain import Plain
+torch.set_default_dtype(torch.float64)
+
+def train(run, seconds_a_sample):
+    torch.manual_seed(0)
+    sizes = []
+    def loss_of(model, batch):
+        sizes.append(len(batch[0]))
+        time.sleep(seconds_a_sample * sizes[-1])
+        return squared_error(model, batch)
+    return fit(run, mlp(), batches(800, 16, shuffle=True, num_workers=run.world_size - 1 - run.rank), loss_of, 1), sizes
+
+run = potluck.Run()
+weights, sizes = train(run, float(sys.argv[1 + run.rank]))
+torch.testing.assert_close(weights, train(Plain(), 0)[0], atol=1e-12, rtol=0)
+run.print(json.dumps(sizes))
+"""
+
+
+def test_shares_change_during_prefetch_and_the_weights_stay_plains(shell):
+    process = shell.potluck("launch", "--cpu", "--virtual", 2, shell.script(SLOW_RANK), 0.004, 0.024).succeeds()
+    sizes = json.loads(process.out)
+    assert sizes[0] == 8
+    assert sizes[-1] > 10
+    assert "shares now follow" in process.err
+
+
+def test_the_faster_device_takes_no_more_than_fits(shell):
+    source = """
+        import time, potluck
+        from scenarios.parts import *
+        run, model = potluck.Run(), mlp()
+        def loss_of(model, batch):
+            held = torch.empty(len(batch[0]), 1 << 18)
+            time.sleep(len(held) * (0.001 + 0.01 * run.rank))
+            run.print(len(held))
+            return squared_error(model, batch)
+        fit(run, model, batches(800, 32), loss_of, 1)
+    """
+    process = shell.potluck("launch", "--cpu", "--virtual", 2, "--memory", "24MiB", shell.script(source)).succeeds()
+    assert max(map(int, process.out.split())) == 20
+
+
+def test_a_machine_that_only_slows_the_pool_is_told_and_left_idle(shell):
+    source = """
+        import sys, time, potluck
+        from scenarios.parts import *
+        run, model = potluck.Run(), mlp()
+        def loss_of(model, batch):
+            time.sleep(0.3 * run.rank)
+            return squared_error(model, batch)
+        fit(run, model, batches(800, 8), loss_of, 1)
+        print("finished on", run.world_size)
+    """
+    host, invite = shell.host("--sync", "exact", shell.script(source))
+    joiner = shell.join(invite, "script.py")
+    assert host.succeeds().out.endswith("finished on 1\n")
+    assert "only slows the run" in host.err
+    assert "this machine is left idle" in joiner.succeeds().err
+
+
+def test_auto_goes_local_on_a_slow_link(shell):
+    source = """
+        import time, potluck
+        from scenarios.parts import *
+        run = potluck.Run()
+        model = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 2))
+        def loss_of(model, batch):
+            time.sleep(0.005 * len(batch[0]))
+            return squared_error(model, batch)
+        weights = fit(run, model, batches(160, 16), loss_of)
+        assert all(torch.equal(*run.gather(value[None])) for value in weights.values())
+    """
+    process = shell.potluck(
+        "launch", "--cpu", "--virtual", 2, "--link", "20mbit,200ms", shell.script(source)
+    ).succeeds()
+    assert "sync auto: local" in process.err
+    assert "normalises each share apart under local sync" in process.err
