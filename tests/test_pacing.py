@@ -34,6 +34,10 @@ def test_shares_follow_speed_through_long_batches_and_stalls():
     assert cut(64, settle([0.003, 0.009], noise=0.1).proportions) == pytest.approx((48, 16), abs=2)
 
 
+def test_a_spare_sample_goes_to_the_device_that_it_delays_least():
+    assert cut(64, settle([0.01, 0.031]).proportions) == (49, 15)
+
+
 def test_memory_limits_a_share():
     assert cut(64, settle([0.003, 0.009], limits=(40, MANY)).proportions) == (40, 24)
 

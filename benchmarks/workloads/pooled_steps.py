@@ -46,6 +46,9 @@ elif library != "plain":
 for _ in run.epochs(1) if library == "potluck" else range(1):
     for number, (tokens, labels) in enumerate(loader):
         if number == warm_up:
+            if library == "potluck":
+                # Under local sync one machine may be some steps ahead.
+                run.mean(0)
             started, waited = time.perf_counter(), usage.waited
         with torch.autocast("cpu", torch.bfloat16):
             loss = model(tokens, labels=labels).loss

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from math import fsum
 from statistics import median
 
+from potluck.data.shares import cut
 from potluck.pacing.laps import Lap
 
 _LEAST_STEPS, _MOST_STEPS, _LEAST_SECONDS = 4, 15, 1.0
@@ -38,6 +39,18 @@ def best_sizes(laps: Sequence[Lap]) -> list[float]:
         middle = (low + high) / 2
         low, high = (middle, high) if fsum(sizes_within(middle)) < total else (low, middle)
     return sizes_within(high)
+
+
+def whole_sizes(laps: Sequence[Lap]) -> list[float]:
+    """A sample that is left over goes to whoever would finish first with it, which a slow device rarely does."""
+    ideal = best_sizes(laps)
+    sizes = [float(int(size)) for size in ideal]
+    for _ in range(laps[0].total - int(fsum(sizes))):
+        roomy = [rank for rank, lap in enumerate(laps) if sizes[rank] < lap.limit]
+        if not roomy:
+            return ideal
+        sizes[min(roomy, key=lambda rank: seconds_with(laps[rank], sizes[rank] + 1))] += 1
+    return sizes
 
 
 def best_seconds(laps: Sequence[Lap]) -> float:
@@ -84,9 +97,10 @@ class Balancer:
     def _weigh(self, laps: list[Lap]) -> None:
         was_idle, self.idle = self.idle, self._find_drags(laps)
         working = [lap for rank, lap in enumerate(laps) if rank not in self.idle]
-        sizes = best_sizes(working)
+        sizes = whole_sizes(working)
         parts = [part for rank, part in enumerate(self.proportions) if rank not in self.idle]
-        now = max(seconds_with(lap, max(1.0, part * lap.total)) for lap, part in zip(working, parts, strict=True))
+        present = cut(laps[0].total, tuple(parts) if any(parts) else (1.0,) * len(parts))
+        now = max(seconds_with(lap, max(1, size)) for lap, size in zip(working, present, strict=True))
         saved = now - max(map(seconds_with, working, sizes))
         if self._doubts and self.idle == was_idle:
             is_plain = saved > max(_PLAINLY_UNEQUAL * now, _PLAINLY_UNEQUAL_SECONDS)
@@ -97,7 +111,8 @@ class Balancer:
         if not is_urgent and saved < max(_WORTHWHILE * now, _WORTHWHILE_SECONDS):
             return
         # Half way, so that one odd second does not throw the shares about.
-        pull = 1.0 if is_urgent or not self._has_moved else 0.5
+        is_near = all(abs(size - held) <= 1 for size, held in zip(sizes, present, strict=True))
+        pull = 1.0 if is_urgent or is_near or not self._has_moved else 0.5
         moved = iter([part + pull * (size / fsum(sizes) - part) for part, size in zip(parts, sizes, strict=True)])
         self.proportions = tuple(0.0 if rank in self.idle else next(moved) for rank in range(len(laps)))
         self._has_moved = True
