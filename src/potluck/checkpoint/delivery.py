@@ -31,15 +31,15 @@ class Delivery:
     def describe(self, outline: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """On rank 0: each tensor's dtype and shape, and whether it waits."""
         in_models = {
-            value.get("tensor")
+            value["tensor"]
             for key, entry in outline["dict"]
             if self._withholds and key.startswith("model ")
             for pairs in dict(entry["dict"])["state"].values()
             for _, value in pairs
-            if isinstance(value, dict)
+            if isinstance(value, dict) and "tensor" in value
         }
         elsewhere = json.dumps([entry for key, entry in outline["dict"] if not key.startswith("model ")])
-        waiting = {name for name in in_models - {None} if tensors[name].nbytes >= _LEAST_WITHHELD_BYTES}
+        waiting = {name for name in in_models if tensors[name].nbytes >= _LEAST_WITHHELD_BYTES}
         waiting = {name for name in waiting if json.dumps(name) not in elsewhere}
         return {name: (dtype_name(tensor.dtype), tensor.shape, name in waiting) for name, tensor in tensors.items()}
 

@@ -35,11 +35,11 @@ class Generation:
     async def run(self, name: str, rescue_dir: str) -> None:
         """Returns when the host's workers have finished the script."""
         job = self._job
-        terms = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
+        terms: dict[str, Any] = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
         for guest, ranks in self.ranks.items():
             guest.tell(start=True, first_rank=ranks.start, name=guest.name, command_line=job.command_line, **terms)
-        door = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
-        places = job.places(0, machine=name, rescue_dir=rescue_dir, **door, **terms)  # type: ignore[arg-type]
+        door: dict[str, Any] = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
+        places = job.places(0, machine=name, rescue_dir=rescue_dir, **door, **terms)
         self.supervisor = Supervisor(job, places, on_report=self._hear)
         reporting = asyncio.create_task(self._report_links(self.supervisor))
         try:

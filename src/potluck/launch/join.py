@@ -73,7 +73,11 @@ class _Member:
         job, generation, self._failure = self._job, order["generation"], None
         terms = {key: order[key] for key in ("world_size", "shares", "generation")}
         command_line = {**settings.checked(order["command_line"]), **job.command_line}
-        door = {"pool_port": await switch.open(), "pool_token": switch.token, "machine": printable(order["name"], 70)}
+        door: dict[str, Any] = {
+            "pool_port": await switch.open(),
+            "pool_token": switch.token,
+            "machine": printable(order["name"], 70),
+        }
         places = job.places(order["first_rank"], command_line=command_line, **door, **terms)
         with contextlib.closing(switch):
             if switch.is_cut:
