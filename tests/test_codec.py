@@ -7,6 +7,7 @@ from potluck.strategies.codec import Encoder, decode
 
 
 def round_trip(encoder, gradient, is_embedding=False):
+    assert encoder.begin([gradient])
     message = wire.encode(encoder.encode(0, gradient, is_embedding))
     return decode([wire.decode(message)], gradient), len(message)
 
@@ -40,16 +41,13 @@ def test_an_embedding_sends_the_rows_that_were_used():
     gradient = torch.zeros(30000, 128)
     gradient[[5, 29999]] = noise(2, 128)
     received, size = round_trip(Encoder(), gradient, is_embedding=True)
-    torch.testing.assert_close(received, gradient, atol=gradient.abs().max() / 250, rtol=0)
-    assert size < 450
-    assert torch.equal(round_trip(Encoder(), gradient.to_sparse(1))[0].to_dense(), gradient.bfloat16().float())
+    assert torch.equal(received, gradient.bfloat16().float())
+    assert size < 700
+    assert torch.equal(round_trip(Encoder(), gradient.to_sparse(1))[0].to_dense(), received)
 
 
 def test_zero_and_infinite_gradients_leave_the_encoder_sound():
     encoder, gradient = Encoder(), noise(128, 4) @ noise(4, 128)
     assert not round_trip(encoder, torch.zeros(128, 128))[0].any()
-    for shape in ((128, 128), (5, 128), (128,)):
-        for bad in (torch.inf, torch.nan):
-            assert encoder.encode(0, torch.full(shape, bad), False) is None
-            assert encoder.encode(0, torch.full(shape, bad), True) is None
+    assert not encoder.begin([gradient * torch.inf])
     assert (round_trip(encoder, gradient)[0] - gradient).norm() < 0.02 * gradient.norm()

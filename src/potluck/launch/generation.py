@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 from potluck import lifeline
 from potluck.launch.job import Job

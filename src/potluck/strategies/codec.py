@@ -1,11 +1,11 @@
 """Shrinks one rank's gradients for a slow link.
 
-A large matrix travels as two thin int8 factors, an embedding as the rows that were used, a thin matrix as int8, and
-the rest as bf16. What the factors miss is kept, and added to the next gradient (error feedback).
+A large matrix travels as two thin int8 factors, an embedding as the rows that were used, and the rest as bf16.
+What the factors miss is kept, and added to the next gradient (error feedback).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ RANK = 32
 _THINNEST = 4 * RANK
 #: A guess at how many of an embedding's rows a share uses.
 _ROWS_USED = 200
-_SHORTEST_QUANTISED_ROW = 32
 
 #: A kind and its tensors, all on the CPU.
 Piece = list[Any]
@@ -28,8 +27,8 @@ def piece_bytes(parameter: Tensor, is_embedding: bool) -> int:
         return 2 * parameter.numel()
     rows, columns = len(parameter), parameter.numel() // len(parameter)
     if is_embedding:
-        return min(rows, _ROWS_USED) * columns
-    return rows * columns if min(rows, columns) < _THINNEST else RANK * (rows + columns)
+        return 2 * min(rows, _ROWS_USED) * columns
+    return 2 * rows * columns if min(rows, columns) < _THINNEST else RANK * (rows + columns)
 
 
 def compressed_bytes(parameters: Sequence[Tensor], embeddings: set[int]) -> int:
@@ -40,43 +39,41 @@ class Encoder:
     def __init__(self) -> None:
         self._residuals: dict[int, Tensor] = {}
         self._bases: dict[int, Tensor] = {}
-        self._norms: dict[int, float] = {}
+        self._norm = self._carry = 0.0
         self._generator = torch.Generator().manual_seed(0)
 
-    def encode(self, key: int, gradient: Tensor, is_embedding: bool, is_late_part: bool = False) -> Piece | None:
-        """None if the gradient is not finite. A late part follows another of the same step, and keeps no residual."""
-        piece = self._piece(key, gradient, is_embedding, is_late_part)
-        is_finite = piece is not None and all(p.isfinite().all() for p in piece[1:] if p.dtype.itemsize > 1)
-        return piece if is_finite else None
+    def begin(self, gradients: Iterable[Tensor]) -> bool:
+        """Call it with all of a step's gradients. If any is not finite it says False, and none may be encoded."""
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        norms = [torch.linalg.vector_norm(v.to(torch.promote_types(v.dtype, torch.float32))).float() for v in values]
+        if not norms:
+            return True
+        norm = float(torch.linalg.vector_norm(torch.stack(norms)))
+        if not norm < math.inf:
+            return False
+        # The residual follows the gradient's size. Left alone, it would keep a spike that clipping was about to
+        # remove, and replay it for many steps. This also carries it across changes of loss scale and share.
+        self._carry, self._norm = norm / self._norm if self._norm else 0.0, norm
+        return True
 
-    def _piece(self, key: int, gradient: Tensor, is_embedding: bool, is_late_part: bool) -> Piece | None:
+    def encode(self, key: int, gradient: Tensor, is_embedding: bool) -> Piece:
         if gradient.is_complex():
             return ["dense", gradient.cpu()]
         if gradient.is_sparse:
             gradient = gradient.coalesce()
             return ["sparse", gradient.indices().cpu(), gradient.values().bfloat16().cpu()]
-        if gradient.dim() < 2 or math.prod(gradient.shape[1:]) < _SHORTEST_QUANTISED_ROW or not len(gradient):
-            return ["dense", gradient.bfloat16().cpu()]
-        matrix = gradient.flatten(1)
         if is_embedding:
             # Two passes that are much faster than `any`.
-            rows = ((matrix.amax(dim=1) != 0) | (matrix.amin(dim=1) != 0)).nonzero().squeeze(1)
-            if 2 * len(rows) <= len(matrix):
-                return ["rows", *_quantised(matrix[rows].float().cpu(), dim=1), rows.int().cpu()]
-        if is_late_part or min(matrix.shape) < _THINNEST:
-            return ["rows", *_quantised(matrix.float().cpu(), dim=1)]
-        return self._factors(key, matrix)
+            rows = ((gradient.amax(dim=1) != 0) | (gradient.amin(dim=1) != 0)).nonzero().squeeze(1)
+            if 2 * len(rows) <= len(gradient):
+                return ["rows", rows.int().cpu(), gradient[rows].bfloat16().cpu()]
+        if gradient.dim() < 2 or min(len(gradient), math.prod(gradient.shape[1:])) < _THINNEST:
+            return ["dense", gradient.bfloat16().cpu()]
+        return self._factors(key, gradient.flatten(1))
 
-    def _factors(self, key: int, gradient: Tensor) -> Piece | None:
-        norm = float(torch.linalg.vector_norm(gradient.float()))
-        if not norm < math.inf:
-            return None
-        # The residual follows the gradient's size. Left alone, it would keep a spike that clipping was about to
-        # remove, and replay it for many steps. This also carries it across changes of loss scale and share.
-        earlier, self._norms[key] = self._norms.get(key), norm
-        if earlier:
-            matrix = self._residuals[key]
-            torch.add(gradient, matrix, alpha=min(norm / earlier, 1e30), out=matrix)
+    def _factors(self, key: int, gradient: Tensor) -> Piece:
+        if (matrix := self._residuals.get(key)) is not None:
+            torch.add(gradient, matrix, alpha=self._carry, out=matrix)
         else:
             matrix = self._residuals[key] = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         right = self._bases.get(key)
@@ -87,12 +84,9 @@ class Encoder:
             # On the CPU, because not every device has QR, and a thin one is no faster elsewhere.
             left = torch.linalg.qr((matrix @ right).cpu()).Q
             right = (left.T.to(matrix.device) @ matrix).T.cpu()
-        if not right.isfinite().all():
-            del self._norms[key]
-            return None
         if right.any():
             self._bases[key] = right
-        (left, left_steps), (right, right_steps) = _quantised(left, dim=0), _quantised(right, dim=0)
+        (left, left_steps), (right, right_steps) = _quantised(left), _quantised(right)
         piece = ["factors", left, right, left_steps * right_steps]
         matrix.addmm_(*_multipliers([piece], matrix), alpha=-1)
         return piece
@@ -129,18 +123,15 @@ def _multipliers(pieces: list[Piece], like: Tensor) -> tuple[Tensor, Tensor]:
 def _add_piece(total: Tensor, kind: str, parts: list[Tensor]) -> None:
     if kind == "dense":
         total.add_(parts[0])
-    elif kind == "sparse":
-        total.index_put_(tuple(parts[0]), parts[1].to(total.dtype), accumulate=True)
-    elif len(parts) == 2:
-        total.view(len(total), -1).add_(parts[0] * parts[1])
     else:
-        total.view(len(total), -1).index_add_(0, parts[2].long(), (parts[0] * parts[1]).to(total.dtype))
+        indices = (parts[0].long(),) if kind == "rows" else tuple(parts[0])
+        total.index_put_(indices, parts[1].to(total.dtype), accumulate=True)
 
 
 def _unit_columns(matrix: Tensor) -> Tensor:
     return matrix / matrix.abs().amax(dim=0).clamp_min(1e-30)
 
 
-def _quantised(matrix: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    steps = matrix.abs().amax(dim=dim, keepdim=True).clamp_min(1e-30) / 127
+def _quantised(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    steps = matrix.abs().amax(dim=0).clamp_min(1e-30) / 127
     return (matrix / steps).round().to(torch.int8), steps
