@@ -40,9 +40,9 @@ async def dial(
 ) -> ClientConnection:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "open_timeout": patience}
     options["create_connection"] = GulpingClient
-    # A proxy that the environment names is honoured, but one elsewhere cannot reach this machine's loopback.
+    # A proxy that the environment names is honoured. Loopback goes direct, unless it is wss:// and the proxy is here.
     proxies = [proxy for scheme, proxy in getproxies().items() if scheme != "no"]
-    is_out_of_reach = _is_local(url) and not all(map(_is_local, proxies))
+    is_out_of_reach = _is_local(url) and not (url.startswith("wss:") and all(map(_is_local, proxies)))
     try:
         return await connect(url, proxy=None if is_out_of_reach or direct else True, **options)
     except ImportError:
