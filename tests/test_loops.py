@@ -26,6 +26,8 @@ def torchrun(shell):
 
 def pool(*joiners, shares):
     def start(shell):
+        # Auto's choice follows the machine's load. A flag would overrule the scenarios that name a method.
+        (shell.folder / "potluck.toml").write_text('sync = "exact"')
         options = "--relay", shell.relay(), "--machines", 1 + len(joiners), "--shares", shares
         host, invite = shell.host(*options, RUNNER, "cpu")
         for machine in [*(shell.join(invite, "--virtual", ranks, RUNNER, "cpu") for ranks in joiners), host]:

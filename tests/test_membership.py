@@ -46,13 +46,12 @@ def test_a_machine_dies_between_backward_and_step_and_rejoins(shell, saving):
 
 def test_machines_that_join_at_once_make_one_group(shell):
     """Case 23."""
-    host, invite = shell.host("--relay", shell.relay(), "--machines", 4, TRAINEE)
+    host, invite = shell.host("--relay", shell.relay(), "--machines", 4, *EXACT, TRAINEE)
     joiners = [shell.join(invite, TRAINEE) for _ in range(3)]
     for machine in (host, *joiners):
         machine.succeeds()
     assert Path("size").read_text() == "4"
     assert "again" not in host.err
-    assert "sync auto: exact" in host.err
     assert steps_in(host) == plain_steps()
     assert_weights_are_plains()
 

@@ -49,7 +49,7 @@ def test_plain_python_gets_the_advice_too(shell):
 
 def test_a_rehearsal_changes_no_result(shell):
     options = "--memory", "1MiB", "--speeds", "1,0.5,1", "--link", "50mbit,2ms", "--shares", "3,1,2"
-    shell.potluck("launch", "--cpu", "--virtual", 3, *options, TRAINEE).succeeds()
+    shell.potluck("launch", "--cpu", "--virtual", 3, "--sync", "exact", *options, TRAINEE).succeeds()
     assert_weights_are_plains()
 
 

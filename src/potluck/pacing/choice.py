@@ -11,6 +11,8 @@ from potluck.pacing.probe import LinkSpeed
 _BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
 #: A wait a step that is worth bearing while measuring, or when no method would gain anything.
 _BEARABLE_SECONDS = 0.25
+#: A smaller gain than this may be only noise, and is not worth any accuracy.
+_NOISE_SECONDS = 0.005
 _LOCAL_OVERHEAD = 1.05
 #: What compression costs on one CPU core, for each byte of gradient, until it has been measured.
 _CODING_SECONDS = 1.5e-9
@@ -57,7 +59,7 @@ def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: 
         steps[running] = best_seconds(laps) + wait
     method = next(name for name, step in steps.items() if step <= max(_BUSY * work, work + _NO_WAIT_SECONDS))
     alone = min(best_seconds([bare[rank]._replace(limit=bare[0].total) for rank in ranks]) for ranks in machines)
-    if alone <= _BUSY * steps[method] and steps["exact"] - work <= _BEARABLE_SECONDS:
+    if alone <= _BUSY * steps[method] + _NOISE_SECONDS and steps["exact"] - work <= _BEARABLE_SECONDS:
         method = "exact"
     if alone > steps[method]:
         gain = f"Expect {alone / steps[method]:.1f} times the speed of the fastest machine alone."
