@@ -71,18 +71,18 @@ def test_a_second_ctrl_c_stops_at_once(shell, how):
 
 
 @posix_only
-def test_a_pool_saves_when_a_joiner_is_stopped_and_needs_no_shared_disk(shell):
+def test_a_pool_saves_when_its_host_is_stopped_and_needs_no_shared_disk(shell):
     (elsewhere := shell.folder / "elsewhere").mkdir()
     order(pause_at=7)
     runs = []
     for start in range(2):
-        host, invite = shell.host("--checkpoint-dir", "saved", TRAINEE)
+        host, invite = shell.host("--sync", "exact", "--checkpoint-dir", "saved", TRAINEE)
         with type(shell)(elsewhere) as other:
             joiner = other.join(invite, TRAINEE)
             if start == 0:
                 host.wait_for("step 7")
-                joiner.press_ctrl_c()
-                joiner.wait_for("saving at the next step")
+                host.press_ctrl_c()
+                host.wait_for("saving at the next step")
                 Path("go").touch()
             for machine in (host, joiner):
                 assert machine.succeeds() if start else "stopped on request" in machine.fails().err
