@@ -1,7 +1,6 @@
 """A folder of checkpoints. None is ever overwritten: a new one appears whole, and only then an old one goes."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -16,6 +15,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, say
 
 FORMAT = 1
@@ -51,7 +51,7 @@ class Shelf:
             safetensors.torch.save_file(_separate(tensors), scrap / TENSORS)
             (scrap / STATE).write_text(json.dumps(outline), encoding="utf-8")
             shutil.copymode(scrap / STATE, scrap / TENSORS)
-            files = {name: _checksum(scrap / name) for name in (STATE, TENSORS)}
+            files = {name: checksum_of(scrap / name) for name in (STATE, TENSORS)}
             (scrap / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1), encoding="utf-8")
             for path in (*scrap.iterdir(), scrap):
                 _flush(path)
@@ -136,16 +136,11 @@ def _verify(path: Path) -> None:
         raise PotluckError(f"{path} has the newer format {version}, and this Potluck reads {FORMAT}. Upgrade Potluck.")
     for name in (STATE, TENSORS):
         try:
-            checksum = _checksum(path / name)
+            checksum = checksum_of(path / name)
         except OSError as error:
             raise _DamageError(f"{name} cannot be read ({error.strerror})") from None
         if not isinstance(checksums, dict) or checksums.get(name) != checksum:
             raise _DamageError(f"{name} does not match its checksum")
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _flush(path: Path) -> None:

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, as_size, printable, say
 from potluck.launch import pooled
 from potluck.launch.offer import MOST_BYTES, MOST_FILES
@@ -146,7 +147,7 @@ def _target(folder: Path, name: str) -> Path:
 
 
 def _holds(path: Path, checksum: str) -> bool:
-    return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum
+    return path.is_file() and checksum_of(path) == checksum
 
 
 async def _fetch_one(channel: Channel, path: Path, entry: tuple[str, int, str], transfer: Transfer) -> None:

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -15,6 +14,7 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, as_size
 from potluck.launch.job import Job
 from potluck.pool.channel import Channel
@@ -148,8 +148,7 @@ def _ignored_by_git(root: Path, names: list[str]) -> list[str]:
 
 def _checksum(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return checksum_of(path)
     except OSError as error:
         raise PotluckError(
             f"cannot read {path}: {error.strerror}. Add it to .gitignore, or pass --no-share-files."
