@@ -39,11 +39,19 @@ def test_a_spike_is_not_replayed():
 
 def test_an_embedding_sends_the_rows_that_were_used():
     gradient = torch.zeros(30000, 128)
-    gradient[[5, 29999]] = noise(2, 128)
+    gradient[[5, 29999]] = noise(2, 128) * torch.tensor([[1.0], [1e-6]])
     received, size = round_trip(Encoder(), gradient, is_embedding=True)
-    assert torch.equal(received, gradient.bfloat16().float())
-    assert size < 700
-    assert torch.equal(round_trip(Encoder(), gradient.to_sparse(1))[0].to_dense(), received)
+    assert ((received - gradient).abs() <= gradient.abs().amax(1, keepdim=True) / 253).all()
+    assert size < 400
+    assert torch.equal(round_trip(Encoder(), gradient.to_sparse(1))[0].to_dense(), gradient.bfloat16().float())
+    assert not round_trip(Encoder(), 0 * gradient, is_embedding=True)[0].any()
+
+
+def test_a_thin_matrix_goes_whole_in_a_byte_a_value():
+    gradient = noise(77, 12, 8, 8)
+    received, size = round_trip(Encoder(), gradient)
+    assert (received - gradient).norm() < 0.01 * gradient.norm()
+    assert size < 1.02 * gradient.numel()
 
 
 def test_zero_and_infinite_gradients_leave_the_encoder_sound():

@@ -1,7 +1,7 @@
-"""Samples a second of a Hugging Face classifier in bf16, on texts of 16 tokens: `LIBRARY MODEL BATCH WARM_UP STEPS`.
+"""Samples a second of a Hugging Face classifier, on texts of 16 tokens: `LIBRARY MODEL BATCH WARM_UP STEPS`.
 
 LIBRARY is `potluck`, `plain` (one process), `ddp` or `powersgd` (rank 16). The clock stops when the loop has ended, so
-it includes local sync's last exchange.
+it includes local sync's last exchange. It runs in bf16 if the CPU has instructions for that, and else in fp32.
 """
 
 import json
@@ -24,6 +24,7 @@ samples = batch * (warm_up + steps)
 data = TensorDataset((20000 ** torch.rand(samples, 16)).long() + 5, torch.randint(77, (samples,)))
 model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=77).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, fused=True)
+has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 usage = SimpleNamespace(waited=0.0)
 backward, loader = torch.Tensor.backward, DataLoader(data, batch)
 
@@ -50,7 +51,7 @@ for _ in run.epochs(1) if library == "potluck" else range(1):
                 # Under local sync one machine may be some steps ahead.
                 run.mean(0)
             started, waited = time.perf_counter(), usage.waited
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16):
             loss = model(tokens, labels=labels).loss
         backward(loss)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

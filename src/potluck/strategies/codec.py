@@ -1,6 +1,6 @@
 """Shrinks one rank's gradients for a slow link.
 
-A large matrix travels as two thin int8 factors, an embedding as the rows that were used, and the rest as bf16.
+A large matrix travels as two thin int8 factors, a thin one and an embedding's used rows as int8, and the rest as bf16.
 What the factors miss is kept, and added to the next gradient (error feedback).
 """
 
@@ -16,6 +16,8 @@ RANK = 32
 _THINNEST = 4 * RANK
 #: A guess at how many of an embedding's rows a share uses.
 _ROWS_USED = 200
+#: A shorter row is not worth its index and its scale.
+_SHORTEST_ROW = 16
 
 #: A kind and its tensors, all on the CPU.
 Piece = list[Any]
@@ -27,8 +29,8 @@ def piece_bytes(parameter: Tensor, is_embedding: bool) -> int:
         return 2 * parameter.numel()
     rows, columns = len(parameter), parameter.numel() // len(parameter)
     if is_embedding:
-        return 2 * min(rows, _ROWS_USED) * columns
-    return 2 * rows * columns if min(rows, columns) < _THINNEST else RANK * (rows + columns)
+        return min(rows, _ROWS_USED) * columns
+    return rows * columns if min(rows, columns) < _THINNEST else RANK * (rows + columns)
 
 
 def compressed_bytes(parameters: Sequence[Tensor], embeddings: set[int]) -> int:
@@ -66,9 +68,12 @@ class Encoder:
             # Two passes that are much faster than `any`.
             rows = ((gradient.amax(dim=1) != 0) | (gradient.amin(dim=1) != 0)).nonzero().squeeze(1)
             if 2 * len(rows) <= len(gradient):
-                return ["rows", rows.int().cpu(), gradient[rows].bfloat16().cpu()]
-        if gradient.dim() < 2 or min(len(gradient), math.prod(gradient.shape[1:])) < _THINNEST:
+                return _rows(rows, gradient[rows])
+        columns = math.prod(gradient.shape[1:])
+        if gradient.dim() < 2 or columns < _SHORTEST_ROW or not len(gradient):
             return ["dense", gradient.bfloat16().cpu()]
+        if min(len(gradient), columns) < _THINNEST:
+            return _rows(torch.arange(len(gradient)), gradient)
         return self._factors(key, gradient.flatten(1))
 
     def _factors(self, key: int, gradient: Tensor) -> Piece:
@@ -123,9 +128,17 @@ def _multipliers(pieces: list[Piece], like: Tensor) -> tuple[Tensor, Tensor]:
 def _add_piece(total: Tensor, kind: str, parts: list[Tensor]) -> None:
     if kind == "dense":
         total.add_(parts[0])
+    elif kind == "rows":
+        indices, values, steps = parts
+        total.view(len(total), -1).index_add_(0, indices, (values * steps[:, None]).to(total.dtype))
     else:
-        indices = (parts[0].long(),) if kind == "rows" else tuple(parts[0])
-        total.index_put_(indices, parts[1].to(total.dtype), accumulate=True)
+        total.index_put_(tuple(parts[0]), parts[1].to(total.dtype), accumulate=True)
+
+
+def _rows(indices: Tensor, values: Tensor) -> Piece:
+    """Each row has its own scale, since Adam makes a rare word's or label's small gradient count in full."""
+    levels, steps = _quantised(values.flatten(1).float().T)
+    return ["rows", indices.int().cpu(), levels.T.cpu(), steps.cpu()]
 
 
 def _unit_columns(matrix: Tensor) -> Tensor:
