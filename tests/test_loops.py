@@ -4,9 +4,8 @@ import pytest
 import torch
 from scenarios import like_plain
 from scenarios.runner import NOT_ON_THE_FAKE_DEVICE, SCENARIOS, play, scenarios_in
-from support.plain import Plain
+from support.plain import Plain, assert_within
 from support.processes import TESTS, Shell, free_port
-from torch.utils._pytree import tree_flatten
 
 RUNNER = TESTS / "scenarios" / "runner.py"
 
@@ -59,16 +58,6 @@ def played(request, tmp_path_factory):
         start(shell)
     assert len(list(shell.folder.glob("rank*.pt"))) == world_size
     return request.param, [torch.load(shell.folder / f"rank{rank}.pt") for rank in range(world_size)]
-
-
-def assert_within(actual, expected, tolerance):
-    (actual, shape), (expected, expected_shape) = tree_flatten(actual), tree_flatten(expected)
-    assert shape == expected_shape
-    for mine, theirs in zip(actual, expected, strict=True):
-        if isinstance(theirs, torch.Tensor | float):
-            torch.testing.assert_close(mine, theirs, atol=tolerance, rtol=0)
-        else:
-            assert mine == theirs
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -39,7 +39,7 @@ def test_command_line_beats_code_beats_file(tmp_path):
     ("asked", "message"),
     [
         ({"precision": "bfp16"}, "Did you mean"),
-        ({"strategy": "shard"}, "use one of replicate"),
+        ({"strategy": "sharded"}, "use one of replicate.* Did you mean shard"),
         ({"accumulate": 0}, "1 or more"),
         ({"accumulate": 2.5}, "whole number"),
     ],

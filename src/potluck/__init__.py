@@ -9,8 +9,9 @@ from potluck.errors import PotluckError
 
 if TYPE_CHECKING:
     from potluck.run import Run
+    from potluck.savers.loss import linear_cross_entropy
 
-__all__ = ["PotluckError", "Run"]
+__all__ = ["PotluckError", "Run", "linear_cross_entropy"]
 __version__ = "0.1.0"
 
 
@@ -20,4 +21,8 @@ def __getattr__(name: str) -> Any:
         from potluck.run import Run
 
         return Run
+    if name == "linear_cross_entropy":
+        from potluck.savers.loss import linear_cross_entropy
+
+        return linear_cross_entropy
     raise AttributeError(f"module 'potluck' has no attribute {name!r}")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from potluck import lifeline
+from potluck.arrangement import Arranger
 from potluck.checkpoint.archive import Archive
 from potluck.checkpoint.belongings import Belongings
 from potluck.checkpoint.delivery import Delivery
@@ -14,6 +15,7 @@ from potluck.data import randomness, results
 from potluck.data.course import Course
 from potluck.data.cursor import Cursor
 from potluck.data.loader import Table
+from potluck.data.micro import MicroBatches
 from potluck.data.pace import Pace
 from potluck.data.shares import Proportions
 from potluck.errors import Notes, advise_on_uncaught_errors
@@ -33,7 +35,8 @@ from potluck.report.summary import Summary
 from potluck.report.trackers import open_tracker
 from potluck.settings import Settings, resolve
 from potluck.step import Stepper
-from potluck.strategies.replicate import Replicate
+from potluck.strategies.layout import Layout
+from potluck.strategies.replicas import Replicas
 from potluck.strategies.reunion import Reunion
 from potluck.terms import agree_on_terms
 
@@ -64,21 +67,31 @@ class Assembly:
         proportions = Proportions(roster.first_shares)
         stopwatch = Stopwatch(self.cursor, group.usage, device, headroom, roster.follows_speed or group.direct is None)
         steering = Steering(group, roster, stopwatch, proportions, terms.sync, notes)
-        table = Table(group, device, proportions, self.cursor, self.course, notes, marks_last=terms.accumulate > 1)
+        self.micro_batches = pieces = MicroBatches(main.micro_batches or 1)
+        table = Table(group, device, proportions, self.cursor, self.course, notes, terms.accumulate > 1, pieces)
         self.autocast = Autocast(device, terms.precision)
-        self.replicas = Replicate(group, steering, self.cursor, notes, halt)
+        self.replicas = Replicas(Layout(group, device), steering, self.cursor, notes, halt)
+        arranger = Arranger(table, terms, roster, steering, self.replicas)
         self.stepper = Stepper(
-            self.replicas, self.cursor, notes, alone=group.size == 1, accumulate=terms.accumulate, scaled=terms.scaled
+            self.replicas,
+            self.cursor,
+            notes,
+            accumulate=terms.accumulate,
+            scaled=terms.scaled,
+            in_pieces=pieces.count > 1,
         )
-        delivery = Delivery(group, withholds=roster.is_pool, shows=is_guest and place.local_rank == 0)
-        self.belongings = Belongings(notes, delivery, will_be_saved=main.checkpoint_dir is not None)
+        delivery = Delivery(
+            group, roster.is_pool, lambda: arranger.may_divide, shows=is_guest and place.local_rank == 0
+        )
+        self.belongings = Belongings(notes, delivery, self.replicas, main)
         self.preparer = Preparer(
             table,
             self.replicas,
             self.stepper,
             self.autocast,
             self.belongings,
-            mixed=terms.mixed,
+            arranger,
+            terms,
             spans_machines=place.spans_machines,
             global_mean=lambda loss: self.mean(loss, self.stepper.last_count),
         )

@@ -60,6 +60,24 @@ def connect(place: Place, device: torch.device, notes: Notes) -> Group:
     return group
 
 
+def subgroup(group: Group, parts: list[list[int]]) -> Group:
+    """The part that holds this rank. Call it on all ranks, with the same parts, which are equally large."""
+    if len(parts) == 1:
+        return group
+    mine = Group()
+    for ranks in parts if len(parts[0]) > 1 else []:
+        host, direct = (
+            whole and dist.new_group(ranks, _PATIENCE, dist.get_backend(whole)) for whole in (group.host, group.direct)
+        )
+        if group.rank in ranks:
+            mine = Group(host)
+            mine.direct = direct
+    mine.usage = group.usage
+    if _ending is not None:
+        _ending.groups.append(mine)
+    return mine
+
+
 def at_clean_end(group: Group, last_words: Callable[[], None]) -> None:
     """Have this called, on all ranks together, if they all reach the end of the script."""
     if _ending is not None and group.size > 1:
@@ -142,5 +160,6 @@ def meet_at_end(ending: _Ending) -> None:
         dist.destroy_process_group()
     # Gloo's threads must stop before the interpreter does.
     ending.last_words.clear()
+    for group in ending.groups:
+        group.host = group.direct = None
     ending.groups.clear()
-    ending.group.host = ending.group.direct = None

@@ -78,15 +78,25 @@ def as_size(size: float) -> str:
     return f"{size:.4g} GiB"
 
 
+def as_time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
 def advice_on(error: BaseException) -> str | None:
     """What to change, for a failure whose own message does not say."""
+    if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
+        return (
+            "a sharded weight was used outside its own block's forward. Under shard, call the prepared model itself, "
+            "not its parts or other methods; or use --strategy split, which allows that."
+        )
     signs = ("out of memory", "can't allocate memory", "not enough memory")
     is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     if not is_torchs and not isinstance(error, MemoryError):
         return None
     return (
         "out of memory. Halve the loader's batch_size and double --accumulate, which keeps a step's size; or use "
-        "--precision auto, activation checkpointing or more devices, or lower this device's part with --shares."
+        "--micro-batches, --activation-checkpointing, --precision auto, or more devices with --strategy auto. "
+        "`potluck plan` says what fits."
     )
 
 

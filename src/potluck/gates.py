@@ -14,32 +14,39 @@ from potluck.errors import PotluckError
 from potluck.step import Stepper
 
 
-def gate_optimizer(
-    optimizer: Optimizer, stepper: Stepper, before_step: Callable[[], None], global_mean: Callable[[Any], Any]
-) -> None:
+def wrap_step(optimizer: Optimizer, around: Callable[..., Any]) -> None:
+    """`around` is called with the step that it replaces, and that step's arguments."""
     earlier = vars(optimizer).get("step")
 
     @functools.wraps(earlier or type(optimizer).step)
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # Looked up late: torch patches the class when it loads a state.
-        plain = earlier or functools.partial(type(self).step, self)
+        return around(earlier or functools.partial(type(self).step, self), *args, **kwargs)
+
+    # A method, because a scheduler that is built later wraps `step.__func__`.
+    optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+
+
+def gate_optimizer(
+    optimizer: Optimizer, stepper: Stepper, before_step: Callable[[], None], global_mean: Callable[[Any], Any]
+) -> None:
+    def step(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         closure = args[0] if args else kwargs.get("closure")
         if callable(closure):
             if stepper.can_hold:
                 raise PotluckError(
-                    "optimizer.step(closure) cannot skip a step, so it works with neither accumulate nor fp16. "
+                    "optimizer.step(closure) cannot skip a step, so it rules out accumulate, micro_batches and fp16. "
                     "Call run.backward before optimizer.step(), or drop those settings."
                 )
             kwargs.pop("closure", None)
             return plain(functools.partial(_agreed_loss, closure, before_step, global_mean), *args[1:], **kwargs)
         before_step()
-        if not stepper.has_run and any(p.grad is not None for group in self.param_groups for p in group["params"]):
+        if not stepper.has_run and any(p.grad is not None for g in optimizer.param_groups for p in g["params"]):
             raise PotluckError("optimizer.step() came before any run.backward. Replace loss.backward() with it.")
         stepper.optimizer_called()
         return None if stepper.holds else plain(*args, **kwargs)
 
-    # A method, because a scheduler that is built later wraps `step.__func__`.
-    optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+    wrap_step(optimizer, step)
 
 
 def _agreed_loss(closure: Callable[[], Any], check: Callable[[], None], global_mean: Callable[[Any], Any]) -> Any:

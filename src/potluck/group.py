@@ -2,7 +2,7 @@
 
 Every exchange opens with a *meeting*: one all-gather of a fixed-size card that says what each rank is doing, and
 where. Cards always match in size, so ranks that have parted ways are named at once, and never hang or sum garbage.
-`all_reduce`, `broadcast` and `post` carry no card, and may only follow a meeting.
+The other exchanges carry no card, and may only follow a meeting.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from potluck.tensor_bytes import bytes_of
 
 #: The label of a rank that has left a loop early, perhaps because it is failing.
 LEAVING = "an early end of a loop"
+_T = TypeVar("_T")
 _INLINE = 384
 _CARD = struct.Struct(f"<48s72sQ{_INLINE}s")
 _LENGTH = struct.Struct("<Q")
@@ -148,7 +149,7 @@ def explain_parting(calls: Sequence[Sequence[str]]) -> str:
 
 
 class Group:
-    """All the ranks of a run. `host` carries CPU tensors; `direct` carries device tensors, if anything can."""
+    """A run's ranks, or some of them. `host` carries CPU tensors; `direct` carries device tensors, if anything can."""
 
     def __init__(self, host: Any = None) -> None:
         self.host = host
@@ -156,6 +157,16 @@ class Group:
         self.usage = Usage()
         self.rank: int = host.rank() if host is not None else 0
         self.size: int = host.size() if host is not None else 1
+        #: How many consecutive ranks work on each share of a batch: more than one only under `split`.
+        self.lane_width = 1
+
+    @property
+    def lane(self) -> int:
+        """Which share of a batch is this rank's."""
+        return self.rank // self.lane_width
+
+    def one_a_lane(self, values: Sequence[_T]) -> list[_T]:
+        return list(values[:: self.lane_width])
 
     def begin(self, label: str, message: bytes = b"") -> Meeting:
         line = users_line(sys._getframe(1)).encode()[-72:]
@@ -215,11 +226,11 @@ class Group:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return self._start(real, real.nbytes, lambda group, staged: group.allreduce([staged]))
 
-    def broadcast(self, tensor: torch.Tensor) -> Pending:
-        """Start copying rank 0's values into a contiguous tensor."""
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> Pending:
+        """Start copying one rank's values into a contiguous tensor."""
         options = dist.BroadcastOptions()
-        options.rootRank = 0
-        size = tensor.nbytes if self.rank == 0 else 0
+        options.rootRank = root
+        size = tensor.nbytes if self.rank == root else 0
         return self._start(tensor, size, lambda group, staged: group.broadcast([staged], options))
 
     def _share_despite_loss(self, label: str, message: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """A model's weights under the plain model's keys, whether or not it or its parts are compiled."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,13 +18,19 @@ def plain_key(key: str) -> str:
 
 
 def weights_of(model: nn.Module, copy: bool) -> dict[str, Any]:
-    """The `state_dict`, on the CPU if it is a copy. Tied weights stay one tensor."""
-    state = model.state_dict(keep_vars=True)
+    """The `state_dict`, on the CPU if it is a copy."""
+    return plain_state(
+        model.state_dict(keep_vars=True), lambda t: t.detach().to("cpu", copy=True) if copy else t.detach()
+    )
+
+
+def plain_state(state: dict[str, Any], take: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """Tied weights stay one tensor."""
     weights: Any = OrderedDict()
     taken: dict[int, Tensor] = {}
     for key, value in state.items():
         if isinstance(value, Tensor) and id(value) not in taken:
-            taken[id(value)] = value.detach().to("cpu", copy=True) if copy else value.detach()
+            taken[id(value)] = take(value)
         weights[plain_key(key)] = taken.get(id(value), value)
     weights._metadata = {plain_key(key): value for key, value in getattr(state, "_metadata", {}).items()}
     return weights  # type: ignore[no-any-return]

@@ -1,46 +1,55 @@
 """What `run.prepare` does to each kind of object."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from potluck import gates
+from potluck.arrangement import Arranger
 from potluck.checkpoint.belongings import Belongings
 from potluck.data.loader import Table
 from potluck.data.prepare import prepare_loader
-from potluck.errors import SettingError
-from potluck.hardware import memory, placement
+from potluck.errors import PotluckError, SettingError
+from potluck.hardware import placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
 from potluck.plain_model import uncompiled
+from potluck.savers.kit import fit_savers
+from potluck.savers.offload import offload
 from potluck.step import Stepper
 from potluck.strategies import agreement
-from potluck.strategies.replicate import Replicate
+from potluck.strategies.replicas import Replicas
+from potluck.terms import Terms
+
+#: An optimizer with more than this, outside any prepared model, has surely come before its model.
+_MOST_LOOSE_BYTES = 64 << 20
 
 
 class Preparer:
     def __init__(
         self,
         table: Table,
-        strategy: Replicate,
+        strategy: Replicas,
         stepper: Stepper,
         autocast: Autocast,
         belongings: Belongings,
+        arranger: Arranger,
+        terms: Terms,
         *,
-        mixed: bool,
         spans_machines: bool,
         global_mean: Callable[[Any], Any],
     ) -> None:
-        """`mixed`: some rank was asked for a precision other than fp32, whether or not it can run it."""
         self._table = table
         self._strategy = strategy
         self._stepper = stepper
         self._autocast = autocast
         self._belongings = belongings
-        self._mixed = mixed
+        self._arranger = arranger
+        self._terms = terms
         self._spans_machines = spans_machines
         self._global_mean = global_mean
         self._prepared: dict[int, Any] = {}
@@ -49,13 +58,14 @@ class Preparer:
         self._optimizers: list[Optimizer] = []
         self._widened = False
 
-    def prepare(self, objects: Sequence[Any]) -> list[Any]:
+    def prepare(self, objects: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None) -> list[Any]:
         for item in objects:
             _refuse_unknown(item)
+        _refuse_bad_options(sum(isinstance(item, nn.Module) for item in objects), dtype, places)
         # Models first, since an optimizer's state follows its parameters.
         for item in sorted(objects, key=lambda item: not isinstance(item, nn.Module)):
             if isinstance(item, nn.Module):
-                self._prepare_model(item)
+                self._prepare_model(item, objects, dtype, places)
             elif item is not None and not isinstance(item, DataLoader) and id(item) not in self._prepared:
                 self._prepared[id(item)] = item
                 self._prepare_other(item)
@@ -64,9 +74,13 @@ class Preparer:
     def adopt_new_parameters(self) -> None:
         """Take in what `add_param_group` brought since the optimizers were prepared."""
         for optimizer in self._optimizers:
-            new = [p for group in optimizer.param_groups for p in group["params"] if not self._strategy.knows(p)]
-            if new:
+            if self._unknown_in(optimizer) and self._strategy.layout.is_divided:
+                self._strategy.layout.rebind(optimizer)
+            if new := self._unknown_in(optimizer):
                 self._add_loose_parameters(new)
+
+    def _unknown_in(self, optimizer: Optimizer) -> list[Tensor]:
+        return [p for group in optimizer.param_groups for p in group["params"] if not self._strategy.knows(p)]
 
     def _prepare_loader(self, loader: DataLoader[Any]) -> Any:
         prepared = self._loaders.get(id(loader))
@@ -81,15 +95,29 @@ class Preparer:
             gates.gate_scheduler(item, self._stepper)
         self._belongings.add(item)
 
-    def _prepare_model(self, given: nn.Module) -> None:
-        model = uncompiled(given)
+    def _prepare_model(
+        self, given: nn.Module, others: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None
+    ) -> None:
+        model, strategy = uncompiled(given), self._strategy
+        if any(map(strategy.layout.divides, model.parameters())):
+            if model in self._table.micro_batches.models:
+                return
+            raise PotluckError(
+                f"part of this {type(model).__name__} is divided among the devices already. Put models that share "
+                "layers in one module, and prepare that alone."
+            )
         placement.refuse_unbuilt(model)
         agreement.require_same("model", agreement.outline_model(model), self._table.group)
-        self._widen(list(model.parameters()), list(model.buffers()))
-        placement.move_model(model, self._table.device)
-        memory.count_as_on_device([*model.parameters(), *model.buffers()])
-        with memory.on_the_host():
-            self._strategy.add_model(model)
+        if dtype is None:
+            self._widen(list(model.parameters()), list(model.buffers()))
+        loaders = [item for item in (*others, *self._loaders.values()) if isinstance(item, DataLoader)]
+        optimizers = [item for item in (*others, *self._optimizers) if isinstance(item, Optimizer)]
+        wishes = self._arranger.wishes_for(model, loaders, optimizers, dtype, places)
+        savers = self._terms.main, strategy.layout.name == "shard", lambda: self._belongings.updates, self._table.notes
+        strategy.add_model(model, wishes, lambda: fit_savers(model, *savers))
+        self._table.micro_batches.models.append(model)
+        for optimizer in self._optimizers if strategy.layout.is_divided else ():
+            strategy.layout.rebind(optimizer)
         if (self._autocast.dtype is not None or self._widened) and not any(map(AutocastForward.is_on, (given, model))):
             # Outside a compiled model, where the compiler need not trace it.
             AutocastForward(given, self._autocast, widen_inputs=self._widened)
@@ -100,18 +128,25 @@ class Preparer:
         self._optimizers.append(optimizer)
         self._strategy.optimizers.append(optimizer)
         self.adopt_new_parameters()
-        placement.move_state(optimizer)
+        self._strategy.layout.rebind(optimizer)
+        if self._terms.main.offload_optimizer:
+            offload(optimizer, lambda: self._strategy.layout)
         if self._stepper.can_hold or self._table.group.size > 1:
             gates.gate_optimizer(optimizer, self._stepper, self._strategy.refuse_stray_gradients, self._global_mean)
 
     def _add_loose_parameters(self, parameters: list[Tensor]) -> None:
         agreement.require_same("model", [str(list(parameter.shape)) for parameter in parameters], self._table.group)
+        if self._strategy.layout.is_divided and sum(p.nbytes for p in parameters) > _MOST_LOOSE_BYTES:
+            raise PotluckError(
+                "this optimizer's weights are in no prepared model, so each device would have to hold them all. "
+                "Pass the model to run.prepare first, or in the same call."
+            )
         self._widen(parameters, [])
         placement.move_parameters(parameters, self._table.device)
         self._strategy.add_parameters(parameters)
 
     def _widen(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
-        if not self._mixed:
+        if not self._terms.mixed:
             return
         # Frozen weights may stay small only where every rank's autocast can mix them with fp32.
         keeps_frozen = self._autocast.dtype and self._table.device.type != "cpu" and not self._spans_machines
@@ -122,6 +157,17 @@ class Preparer:
                 "the model's weights were stored in fp16, where small updates round to nothing, so they are now "
                 "kept in fp32. Load the model in fp32 to start from its full values."
             )
+
+
+def _refuse_bad_options(models: int, dtype: Any, places: Any) -> None:
+    if dtype is not None and dtype not in (torch.float32, torch.float64, torch.bfloat16):
+        raise SettingError(
+            f"dtype is {dtype!r}; use torch.float32, torch.float64 or torch.bfloat16. For fp16, set precision."
+        )
+    if places is not None and models != 1:
+        raise SettingError(f"placement is for one model, and run.prepare got {models}. Prepare each model apart.")
+    if dtype is not None and not models:
+        raise SettingError("dtype is for a model's weights, and run.prepare got no model. Pass it with the model.")
 
 
 def _refuse_unknown(item: Any) -> None:

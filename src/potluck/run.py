@@ -14,11 +14,11 @@ from potluck.data import results
 from potluck.errors import PotluckError, SettingError
 from potluck.hardware.emulation import ProductsInFp32
 from potluck.hardware.memory import on_the_host
-from potluck.plain_model import weights_of
 from potluck.report.trackers import flatten
 from potluck.settings import folder_path
 
 _T = TypeVar("_T")
+_Placement = Mapping[str, int] | None
 
 
 class Run:
@@ -29,9 +29,14 @@ class Run:
     Args:
         precision: `fp32` (the default: no autocast), `bf16`, `fp16`, or `auto` for the fastest safe one per device.
             `bf16-forced` and `fp16-forced` run even where the device does them badly.
-        strategy: `replicate` (the default) or `auto`.
+        strategy: `replicate` (the default), `shard`, `split`, or `auto` for the simplest that fits.
+        replicas: under `shard` or `split`, how many copies of the model train side by side; 1 by default.
         sync: `exact`, `compressed`, `local` or `auto`.
         accumulate: how many loader batches make one step.
+        micro_batches: run the loop's body on this many pieces of each training batch, to need less memory.
+        activation_checkpointing: keep only each block's input, and run the block again in backward.
+        offload_optimizer: keep the optimizers' state in the CPU's memory, and step there.
+        fused_loss: take `cross_entropy` of the output layer without holding all the logits.
         checkpoint_dir: a folder to save in, and to resume from when it holds a checkpoint.
         checkpoint_every: steps between checkpoints. By default there is one after each epoch.
         checkpoint_keep: how many checkpoints a folder keeps; 3 by default.
@@ -49,8 +54,13 @@ class Run:
         *,
         precision: str | None = None,
         strategy: str | None = None,
+        replicas: int | None = None,
         sync: str | None = None,
         accumulate: int | None = None,
+        micro_batches: int | None = None,
+        activation_checkpointing: bool | None = None,
+        offload_optimizer: bool | None = None,
+        fused_loss: bool | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         checkpoint_keep: int | None = None,
@@ -58,9 +68,11 @@ class Run:
         progress: bool | None = None,
     ) -> None:
         training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
+        memory = {"replicas": replicas, "micro_batches": micro_batches, "offload_optimizer": offload_optimizer}
+        memory |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
         saving = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
         others = {"checkpoint_keep": checkpoint_keep, "log_to": log_to, "progress": progress}
-        self._parts = parts = Assembly({**training, **saving, **others}, self._IMPOSED)
+        self._parts = parts = Assembly({**training, **memory, **saving, **others}, self._IMPOSED)
         self._group, self._stepper = parts.group, parts.stepper
         self._watches_optimizers = parts.group.size > 1 or parts.stepper.can_hold
 
@@ -101,15 +113,19 @@ class Run:
         return self._stepper.stepped
 
     @overload
-    def prepare(self, only: _T, /) -> _T: ...
+    def prepare(self, only: _T, /, *, dtype: torch.dtype | None = None, placement: _Placement = None) -> _T: ...
     @overload
-    def prepare(self, first: Any, second: Any, /, *others: Any) -> tuple[Any, ...]: ...
-    def prepare(self, *objects: Any) -> Any:
+    def prepare(
+        self, first: Any, second: Any, /, *others: Any, dtype: torch.dtype | None = None, placement: _Placement = None
+    ) -> tuple[Any, ...]: ...
+    def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: _Placement = None) -> Any:
         """Ready models, optimizers, loaders and schedulers, in any order and any number of calls.
 
         A loader comes back as a new object that yields this rank's share of each batch. The rest change in place.
+        `dtype` converts a model's weights, each only on the device that gets it. `placement`, such as
+        `{"conv1": 0, "conv2": 1}`, splits a model by hand.
         """
-        prepared = self._parts.preparer.prepare(objects)
+        prepared = self._parts.preparer.prepare(objects, dtype, placement)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def epochs(self, n: int) -> Iterator[int]:
@@ -156,7 +172,7 @@ class Run:
         """Clip the global gradient and return its norm. On a batch that ends no step, it clips nothing and gives 0."""
         if self._stepper.holds:
             return torch.zeros((), device=self._parts.device)
-        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return self._parts.replicas.layout.clip(parameters, max_norm, norm_type)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The run's precision, for code outside a prepared model's `forward`."""
@@ -166,7 +182,7 @@ class Run:
         """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
         with on_the_host():
             self._parts.replicas.agree_if_apart("run.state_dict")
-            return weights_of(model, copy=True)
+            return self._parts.replicas.layout.weights(model, copy=True)
 
     def save(self, dir: str | os.PathLike[str]) -> None:
         """Add a checkpoint to a folder: everything prepared, and the place in the data. Call it on all ranks.
@@ -174,6 +190,10 @@ class Run:
         Call it after the optimizer's and scheduler's `step()`, or last in an epoch. It never overwrites: the folder
         keeps its newest `checkpoint_keep`.
         """
+        if (postponed := self._parts.micro_batches.postponed) is not None:
+            self._parts.notes.once("run.save came between two micro-batches, so it waits for the end of the batch.")
+            postponed[:] = [lambda: self.save(dir)]
+            return
         if self._stepper.stepped and self._parts.belongings.awaits_update and self._parts.belongings.optimizers:
             self._parts.notes.once("run.save came before optimizer.step(), so that update is not saved. Call it after.")
         self._parts.archive.save(folder_path("run.save's folder", dir), "run.save")

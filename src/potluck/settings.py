@@ -14,7 +14,7 @@ from potluck.errors import SettingError
 
 FILE_NAME = "potluck.toml"
 PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
-STRATEGIES = ("replicate", "auto")
+STRATEGIES = ("replicate", "shard", "split", "auto")
 SYNCS = ("exact", "compressed", "local", "auto")
 TRACKERS = ("stdout", "tensorboard", "wandb", "mlflow")
 
@@ -31,7 +31,12 @@ class Settings:
     precision: str | None = None
     strategy: str | None = None
     sync: str | None = None
+    replicas: int | None = None
     accumulate: int | None = None
+    micro_batches: int | None = None
+    activation_checkpointing: bool | None = None
+    offload_optimizer: bool | None = None
+    fused_loss: bool | None = None
     checkpoint_dir: str | None = None
     checkpoint_every: int | None = None
     checkpoint_keep: int | None = None
@@ -39,15 +44,15 @@ class Settings:
     progress: bool | None = None
 
 
-def _nearest(word: object, choices: Iterable[str]) -> str:
+def nearest(word: object, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _one_of(choices: tuple[str, ...]) -> Callable[[str, Any], str]:
+def one_of(choices: tuple[str, ...]) -> Callable[[str, Any], str]:
     def check(name: str, value: Any) -> str:
         if value not in choices:
-            raise SettingError(f"{name} is {value!r}; use one of {', '.join(choices)}.{_nearest(value, choices)}")
+            raise SettingError(f"{name} is {value!r}; use one of {', '.join(choices)}.{nearest(value, choices)}")
         return str(value)
 
     return check
@@ -87,7 +92,7 @@ def _trackers(name: str, value: Any) -> list[str]:
     for target in targets:
         if not target.endswith(".jsonl") and target.partition(":")[0] not in TRACKERS:
             choices = f"a .jsonl file, {', '.join(TRACKERS)}"
-            raise SettingError(f"{name} has {target!r}; use any of {choices}.{_nearest(target, TRACKERS)}")
+            raise SettingError(f"{name} has {target!r}; use any of {choices}.{nearest(target, TRACKERS)}")
     return targets
 
 
@@ -96,11 +101,13 @@ def _quantity(text: Any, units: Mapping[str, float]) -> float | None:
     return float(found[1]) * units[found[2]] if found and found[2] in units else None
 
 
-def _memory(name: str, value: Any) -> int:
-    size = _quantity(value, _BYTES)
-    if not size or size < 1:
+def _memory(name: str, value: Any) -> int | list[int]:
+    """One size for all devices, or one for each."""
+    parts = value if isinstance(value, list) else str(value).split(",")
+    sizes = [int(_quantity(part, _BYTES) or 0) for part in parts]
+    if not sizes or not all(sizes):
         raise SettingError(f"{name} is {value!r}; use a size with its unit, such as 2GiB or 500MB.")
-    return int(size)
+    return sizes if len(sizes) > 1 else sizes[0]
 
 
 def _link(name: str, value: Any) -> tuple[float, float]:
@@ -113,10 +120,15 @@ def _link(name: str, value: Any) -> tuple[float, float]:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "precision": _one_of(PRECISIONS),
-    "strategy": _one_of(STRATEGIES),
-    "sync": _one_of(SYNCS),
+    "precision": one_of(PRECISIONS),
+    "strategy": one_of(STRATEGIES),
+    "sync": one_of(SYNCS),
+    "replicas": whole_number,
     "accumulate": whole_number,
+    "micro_batches": whole_number,
+    "activation_checkpointing": _switch,
+    "offload_optimizer": _switch,
+    "fused_loss": _switch,
     "checkpoint_dir": folder_path,
     "checkpoint_every": whole_number,
     "checkpoint_keep": whole_number,
@@ -134,7 +146,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 def checked(values: Mapping[str, Any], naming: Callable[[str], str] = str) -> dict[str, Any]:
     """The settings that are set, validated. `naming` gives a key as the user wrote it."""
     for key in values.keys() - _CHECKS.keys():
-        raise SettingError(f"{naming(key)} is not a setting.{_nearest(key, _CHECKS)} Settings: {', '.join(_CHECKS)}.")
+        raise SettingError(f"{naming(key)} is not a setting.{nearest(key, _CHECKS)} Settings: {', '.join(_CHECKS)}.")
     return {key: _CHECKS[key](naming(key), value) for key, value in values.items() if value is not None}
 
 

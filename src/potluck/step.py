@@ -17,7 +17,9 @@ from potluck.data.results import weight_of
 from potluck.data.shares import Share
 from potluck.errors import Notes, PotluckError, SettingError
 from potluck.strategies.batchnorm import stop_nan_in_backward
-from potluck.strategies.replicate import Replicate
+from potluck.strategies.replicas import Replicas
+
+_LOOSE_BATCH = Share((), 0)
 
 
 class LossScale:
@@ -63,17 +65,17 @@ class _Slot:
 
 class Stepper:
     def __init__(
-        self, strategy: Replicate, cursor: Cursor, notes: Notes, *, alone: bool, accumulate: int, scaled: bool
+        self, strategy: Replicas, cursor: Cursor, notes: Notes, *, accumulate: int, scaled: bool, in_pieces: bool
     ) -> None:
         self.step = 0
         self.stepped = False
         #: Some batches end no step, so optimizers and schedulers must be held back.
-        self.can_hold = accumulate > 1 or scaled
+        self.can_hold = accumulate > 1 or scaled or in_pieces
         self.has_run = False
         self._strategy = strategy
         self._cursor = cursor
         self._notes = notes
-        self._alone = alone
+        self._alone = strategy.layout.group.size == 1
         self._accumulate = accumulate
         self._scale = LossScale() if scaled else None
         self._slots: dict[int, _Slot] = {}
@@ -105,9 +107,9 @@ class Stepper:
         """Call it on all ranks. A step that is half accumulated is summed over them, so that any ranks can go on."""
         slots = {}
         for ordinal, slot in self._slots.items():
-            gradients, weight = (
-                ({}, 0.0) if slot.unit is None else self._strategy.sum_copies(slot.gradients, slot.weight)
-            )
+            gradients, weight = slot.gradients, slot.weight
+            if slot.unit is not None and not self._has_restored_gradients:
+                gradients, weight = self._strategy.sum_copies(gradients, weight)
             slots[ordinal] = {
                 "gradients": gradients,
                 "weight": weight,
@@ -121,12 +123,11 @@ class Stepper:
             "slots": slots,
         }
 
-    def restore(self, state: dict[str, Any], is_main: bool) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
         self.step, self._batches, self._ends_step = state["step"], state["batches"], not state["batches"]
         if self._scale and state["loss_scale"]:
             self._scale.restore(state["loss_scale"])
-        others = {} if is_main else {"gradients": {}, "weight": 0.0}
-        self._slots = {ordinal: _Slot(**slot | others) for ordinal, slot in state["slots"].items()}
+        self._slots = {ordinal: _Slot(**slot) for ordinal, slot in state["slots"].items()}
         self._has_restored_gradients = not self._ends_step
 
     def optimizer_called(self) -> None:
@@ -166,12 +167,15 @@ class Stepper:
     def _place_restored_gradients(self) -> None:
         """Not at the load, which may come before `prepare`."""
         self._has_restored_gradients, parameters = False, self._strategy.parameters
+        layout = self._strategy.layout
         for slot in self._slots.values():
             if any(key >= len(parameters) or parameters[key].shape != g.shape for key, g in slot.gradients.items()):
                 raise PotluckError(
                     "the checkpoint's gradients fit other models. Prepare the same ones in the same order."
                 )
-            slot.gradients = {key: g.to(parameters[key]) for key, g in slot.gradients.items()}
+            own = {key: layout.own_gradient(parameters[key], whole) for key, whole in slot.gradients.items()}
+            slot.gradients = {key: gradient for key, gradient in own.items() if gradient is not None}
+            slot.weight = 0.0 if layout.group.lane else slot.weight
 
     def _enter_batch(self) -> Share | None:
         loop = self._cursor.spend()
@@ -182,9 +186,9 @@ class Stepper:
             return share
         self.has_run, self._share, self._ordinal = True, share, 0
         self.stepped = self._counted = self._overflowed = False
-        self._batches = 1 if self._ends_step else self._batches + 1
-        is_last = self._loop is not None and share is not None and share.is_last
-        self._ends_step = self._batches >= self._accumulate or is_last
+        dealt = share if self._loop is not None and share is not None else _LOOSE_BATCH
+        self._batches = 1 if self._ends_step else self._batches + dealt.begins_batch
+        self._ends_step = dealt.ends_batch and (self._batches >= self._accumulate or dealt.is_last)
         return share
 
     def _propagate(
@@ -192,20 +196,22 @@ class Stepper:
     ) -> dict[int, Tensor]:
         """The final gradients, if this batch ends a step."""
         assert slot.unit is not None
-        unit, strategy = slot.unit, self._strategy
+        unit, strategy, layout = slot.unit, self._strategy, self._strategy.layout
         is_filler = share is not None and share.size == 0
         contributes = weight > 0 or (strategy.joins_statistics and not is_filler)
+        keeps = contributes or layout.sums_in_backward
 
         def run_backward() -> None:
-            if contributes:
+            if keeps:
                 self._add_gradients(slot.gradients)
             if not weight and strategy.joins_statistics:
                 stop_nan_in_backward(loss)
             if weight or loss.requires_grad:
                 # Through fp32, because a large loss scale is not an fp16 number.
                 widened = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                (widened * (weight * unit)).backward(retain_graph=retain_graph)
-            if not contributes:
+                weighted = widened * (weight * unit * layout.loss_factor)
+                layout.backward(lambda: weighted.backward(retain_graph=retain_graph), contributes)
+            if not keeps:
                 # Dropped, not multiplied by zero: the mean of nothing is NaN.
                 self._take_gradients()
                 self._add_gradients(slot.gradients)
@@ -224,11 +230,12 @@ class Stepper:
         return self._unscale(totals if total else {}, unit * total)
 
     def _unscale(self, totals: dict[int, Tensor], divisor: float) -> dict[int, Tensor]:
-        values = [total._values() if total.is_sparse else total for total in totals.values()]
+        layout = self._strategy.layout
+        values = [total._values() if total.is_sparse else layout.local(total) for total in totals.values()]
         if values and not math.isclose(divisor, 1.0, rel_tol=1e-15):
             torch._foreach_div_(values, divisor)
         # Sums are the same on every rank, so all ranks reach the same verdict.
-        overflowed = self._scale is not None and not _all_finite(values)
+        overflowed = self._scale is not None and not layout.on_all_ranks(_all_finite(values))
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
         self._conclude(overflowed and not self._strategy.steps_apart)
         if self._scale is not None:

@@ -11,10 +11,17 @@ from potluck.hardware.precision import Choice, choose
 from potluck.place import Place
 from potluck.settings import Settings
 
+_FOLLOWED = (
+    *("strategy", "replicas", "sync", "accumulate", "checkpoint_every"),
+    *("micro_batches", "activation_checkpointing", "offload_optimizer", "fused_loss"),
+)
+
 
 @dataclass(frozen=True)
 class Terms:
     precision: str
+    #: Every rank's.
+    precisions: list[str]
     sync: str
     accumulate: int
     #: Rank 0's settings, as it was given them.
@@ -27,7 +34,7 @@ class Terms:
 
 def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Group, notes: Notes) -> Terms:
     main = Settings(**group.meet_json("potluck.Run()'s settings", asdict(mine))[0])
-    for name in ("strategy", "sync", "accumulate", "checkpoint_every"):
+    for name in _FOLLOWED:
         if getattr(mine, name) not in (None, getattr(main, name)):
             notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
     if mine.checkpoint_dir and not main.checkpoint_dir:
@@ -39,10 +46,9 @@ def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Gr
     for _, _, note in choices[first_here : first_here + place.local_size]:
         if note:
             notes.once(note)
-    if main.strategy == "auto":
-        notes.once("strategy auto: replicate, a whole copy of the model on each device.")
     return Terms(
         precision=choice.precision,
+        precisions=[running for _, running, _ in choices],
         sync=_choose_sync(main.sync, place, group, notes),
         accumulate=main.accumulate or 1,
         main=main,

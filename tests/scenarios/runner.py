@@ -1,6 +1,7 @@
-"""Runs every scenario on this rank, and saves the results for test_loops.py."""
+"""Runs every scenario on this rank, and saves the results for test_loops.py and test_big_models.py."""
 
 import faulthandler
+import functools
 import inspect
 import random
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from scenarios import by_value, like_plain, resuming
+from scenarios import by_value, divided_by_value, dividing, like_plain, resuming
 
 
 def scenarios_in(module):
@@ -22,6 +23,7 @@ def scenarios_in(module):
 
 
 SCENARIOS = scenarios_in(like_plain) | scenarios_in(by_value) | scenarios_in(resuming)
+DIVIDING = scenarios_in(dividing) | scenarios_in(divided_by_value)
 # The fake device has no sparse tensors and no compiler.
 NOT_ON_THE_FAKE_DEVICE = {"sparse_embedding", "compiled_before_and_after_prepare"}
 
@@ -32,12 +34,13 @@ def play(name, Run):
     np.random.seed(0)
     torch.set_default_dtype(torch.float64)
     try:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), SCENARIOS[name](Run))
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), (SCENARIOS | DIVIDING)[name](Run))
     finally:
         torch.set_default_dtype(torch.float32)
 
 
-def main(device):
+def main(device, strategies="", replicas="1", *names):
+    """With `strategies`, it plays the scenarios for big models under each."""
     import potluck
 
     if device == "fake":
@@ -47,16 +50,20 @@ def main(device):
     faulthandler.enable()
     run, results = potluck.Run(), {}
     assert run.device.type == device
-    for name in sys.argv[2:] or SCENARIOS:
+    plays = [(name, name, potluck.Run) for name in SCENARIOS if not strategies]
+    for strategy in filter(None, strategies.split(",")):
+        Run = functools.partial(potluck.Run, strategy=strategy, replicas=int(replicas), sync="exact", progress=False)
+        plays += [(f"{strategy} {name}", name, Run) for name in names or DIVIDING]
+    for key, name, Run in plays:
         if device == "fake" and name in NOT_ON_THE_FAKE_DEVICE:
             continue
         try:
-            results[name] = "returned", play(name, potluck.Run)
+            results[key] = "returned", play(name, Run)
         except Exception:
-            results[name] = "raised", traceback.format_exc()
-            print(name, results[name][1], file=sys.stderr)
+            results[key] = "raised", traceback.format_exc()
+            print(key, results[key][1], file=sys.stderr)
     torch.save(results, f"rank{run.rank}.pt")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

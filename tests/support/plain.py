@@ -1,6 +1,7 @@
 """The reference: with this in place of a Run, a scenario is an ordinary one-process PyTorch script."""
 
 import torch
+from torch.utils._pytree import tree_flatten
 
 
 class Plain:
@@ -29,3 +30,13 @@ class Plain:
 
     def state_dict(self, model):
         return model.state_dict()
+
+
+def assert_within(actual, expected, tolerance):
+    (actual, shape), (expected, expected_shape) = tree_flatten(actual), tree_flatten(expected)
+    assert shape == expected_shape
+    for mine, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, torch.Tensor | float):
+            torch.testing.assert_close(mine, theirs, atol=tolerance, rtol=0)
+        else:
+            assert mine == theirs

@@ -39,6 +39,7 @@ class CheckedRun(Run, Watcher):
     _IMPOSED: ClassVar[dict[str, Any]] = {
         **{"precision": "fp32", "sync": "exact", "log_to": [], "progress": False},
         **{"checkpoint_dir": None, "checkpoint_every": None},
+        **{"strategy": "replicate", "replicas": None, "micro_batches": None},
     }
 
     def __init__(self, **settings: Any) -> None:
@@ -55,8 +56,8 @@ class CheckedRun(Run, Watcher):
         self._tolerance = 1e-9
         self._parts.cursor.watchers.append(self)
 
-    def prepare(self, *objects: Any) -> Any:
-        prepared = super().prepare(*objects)
+    def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: Any = None) -> Any:
+        prepared = super().prepare(*objects, dtype=dtype)
         items = [prepared] if len(objects) == 1 else prepared
         models = [item for item in items if isinstance(item, nn.Module)]
         for model in models:

@@ -20,7 +20,7 @@ from potluck.data.loader import Table
 from potluck.errors import PotluckError
 from potluck.hardware.memory import on_the_host
 from potluck.step import Stepper
-from potluck.strategies.replicate import Replicate
+from potluck.strategies.replicas import Replicas
 
 
 class NotSavedError(PotluckError):
@@ -40,7 +40,7 @@ class Archive:
         self,
         table: Table,
         stepper: Stepper,
-        replicas: Replicate,
+        replicas: Replicas,
         belongings: Belongings,
         keep: int,
         delivery: Delivery,
@@ -68,17 +68,18 @@ class Archive:
             mine = random or randomness.capture_rank(self._table.device)
             everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode(mine))]
             progress = self._stepper.capture()
+            entries = self._belongings.capture() if self._replicas.layout.is_divided else None
             path = self._on_main(
-                label, lambda: self._write(folder, self.snapshot(everyones, progress), keep), NotSavedError
+                label, lambda: self._write(folder, self.snapshot(everyones, progress, entries), keep), NotSavedError
             )
             usage.saving += time.perf_counter() - started - (usage.waited - waited)
             return str(path)
 
-    def snapshot(self, random: list[Any], progress: dict[str, Any]) -> Snapshot:
-        """Its tensors are the live ones. `random` holds each rank's generators."""
+    def snapshot(self, random: list[Any], progress: dict[str, Any], entries: dict[str, Any] | None = None) -> Snapshot:
+        """Its tensors are the live ones. `random` holds each rank's generators; `entries`, what all ranks captured."""
         encoder = encoding.Encoder()
         state = {
-            **self._belongings.capture(),
+            **(entries or self._belongings.capture()),
             "progress": progress,
             "position": self._table.course.position(random),
             "random_at_start": self._random_at_start,
@@ -106,7 +107,7 @@ class Archive:
         # So that no change from before the load is merged after it.
         self._replicas.agree(label, thorough=True)
         self._belongings.restore(state, path)
-        self._stepper.restore(progress, self._group.rank == 0)
+        self._stepper.restore(progress)
         self._table.course.seek(position, at_once=not at_start)
         if at_start:
             # So that an unseeded split, made between here and the loop, is the one that the first start made.

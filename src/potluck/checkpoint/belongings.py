@@ -11,7 +11,11 @@ from potluck.checkpoint.delivery import Delivery
 from potluck.checkpoint.encoding import Encoder
 from potluck.errors import Notes, PotluckError
 from potluck.hardware.memory import count_as_on_device, on_the_host
-from potluck.plain_model import load_weights, weights_of
+from potluck.plain_model import plain_state
+from potluck.savers.offload import load_on_host
+from potluck.settings import Settings
+from potluck.strategies.layout import Layout
+from potluck.strategies.replicas import Replicas
 
 # These follow the device and the version of torch, not the training.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
@@ -19,7 +23,7 @@ _FIX = "Prepare the same objects in the same order, or use another folder."
 
 
 class Belongings:
-    def __init__(self, notes: Notes, delivery: Delivery, will_be_saved: bool) -> None:
+    def __init__(self, notes: Notes, delivery: Delivery, replicas: Replicas, settings: Settings) -> None:
         #: Nothing has trained since these were made or loaded.
         self.is_fresh = True
         #: There has been a backward since any optimizer last stepped.
@@ -28,7 +32,9 @@ class Belongings:
         self.updates = 0
         self._notes = notes
         self._delivery = delivery
-        self._will_be_saved = will_be_saved
+        self._replicas = replicas
+        self._will_be_saved = settings.checkpoint_dir is not None
+        self._offloads = bool(settings.offload_optimizer)
         self._objects: dict[str, Any] = {}
         self._first_rates: dict[str, list[float]] = {}
         #: A loaded checkpoint's entries, kept until training begins for objects that are prepared later.
@@ -52,7 +58,7 @@ class Belongings:
             self._first_rates[name] = [
                 float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups
             ]
-        if self._will_be_saved:
+        if self._will_be_saved and not (self._replicas.layout.is_divided and kind in ("model", "optimizer")):
             # An object that cannot be saved should fail now, not after the first epoch.
             Encoder().encode(self._entry(name)["state"], name)
         if self._loaded is not None:
@@ -62,6 +68,7 @@ class Belongings:
                 self._settle_rates()
 
     def capture(self) -> dict[str, dict[str, Any]]:
+        """For a divided model, call it on all ranks."""
         schedules = any(map(gates.is_scheduler, self._objects.values()))
         if not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers):
             self._notes.once("the scheduler is not in the checkpoint, and would start anew. Pass it to run.prepare.")
@@ -94,13 +101,16 @@ class Belongings:
         self.updates += 1
 
     def _entry(self, name: str) -> dict[str, Any]:
-        item = self._objects[name]
-        state = weights_of(item, copy=False) if isinstance(item, nn.Module) else item.state_dict()
+        item, layout = self._objects[name], self._replicas.layout
+        if isinstance(item, nn.Module):
+            state = layout.weights(item, copy=False)
+        else:
+            state = layout.optimizer_state(item) if isinstance(item, Optimizer) else item.state_dict()
         return {"class": type(item).__name__, "state": state, "first_rates": self._first_rates.get(name)}
 
     def _require_fit(self, names: list[str], entries: dict[str, dict[str, Any]]) -> None:
         for name in names:
-            if name in entries and (misfit := _misfit(self._objects[name], entries[name])):
+            if name in entries and (misfit := _misfit(self._objects[name], entries[name], self._replicas.layout)):
                 kind = _kind_of(self._objects[name])
                 raise PotluckError(f"{self._source} is from another {kind}: {misfit}. {_FIX}")
 
@@ -110,16 +120,9 @@ class Belongings:
         if entry is None:
             self._notes.once(f"{name} ({type(item).__name__}) is not in {self._source}, so it starts anew.")
         elif isinstance(item, nn.Module):
-            with on_the_host():
-                load_weights(item, self._delivery.complete(entry["state"], weights_of(item, copy=False)))
-            entry["state"] = weights_of(item, copy=False)
+            self._load_model(item, entry.pop("state"))
         elif isinstance(item, Optimizer):
-            groups = [
-                {**saved, **{key: group[key] for key in _IMPLEMENTATION if key in group}}
-                for group, saved in zip(item.param_groups, entry["state"]["param_groups"], strict=True)
-            ]
-            item.load_state_dict({**entry["state"], "param_groups": groups})
-            count_as_on_device(part for state in item.state.values() for part in state.values())
+            self._load_optimizer(item, entry["state"])
             if entry["first_rates"] != self._first_rates[name]:
                 self._notes.once(
                     f"the learning rate goes on from {self._source}, which began with {entry['first_rates']}, not "
@@ -129,6 +132,32 @@ class Belongings:
         else:
             item.load_state_dict(entry["state"])
 
+    def _load_model(self, model: nn.Module, saved: dict[str, Any]) -> None:
+        layout = self._replicas.layout
+        with on_the_host():
+            if not layout.is_divided:
+                saved = self._delivery.complete(saved, layout.weights(model, copy=False))
+            layout.load_weights(model, saved, self._delivery.fetch)
+
+    def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        layout, groups, parameters = self._replicas.layout, [], dict[int, Tensor]()
+        for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            groups.append({**theirs, **{key: group[key] for key in _IMPLEMENTATION if key in group}})
+            parameters.update(zip(theirs["params"], group["params"], strict=True))
+        states = {}
+        for number, state in saved["state"].items():
+            if number in parameters and isinstance(state, dict):
+                whole = {key: self._delivery.fetch(part) for key, part in state.items()}
+                with on_the_host():
+                    state = layout.own_state(parameters[number], whole, self._offloads)
+            if state is not None:
+                states[number] = state
+        if self._offloads:
+            load_on_host(optimizer, {**saved, "state": states, "param_groups": groups})
+        else:
+            optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
+            count_as_on_device(layout.local(part) for state in optimizer.state.values() for part in state.values())
+
 
 def _kind_of(item: Any) -> str:
     if isinstance(item, nn.Module | Optimizer):
@@ -136,11 +165,11 @@ def _kind_of(item: Any) -> str:
     return "scheduler" if gates.is_scheduler(item) else "object"
 
 
-def _misfit(item: Any, entry: dict[str, Any]) -> str | None:
+def _misfit(item: Any, entry: dict[str, Any], layout: Layout) -> str | None:
     if isinstance(item, nn.Module):
         mine, saved = (
             {key: list(value.shape) if isinstance(value, Tensor) else "a value" for key, value in weights.items()}
-            for weights in (weights_of(item, copy=False), entry["state"])
+            for weights in (plain_state(layout.raw_state(item), lambda tensor: tensor), entry["state"])
         )
         for key in mine | saved:
             if mine.get(key) != saved.get(key):

@@ -1,18 +1,20 @@
 """Brings a checkpoint's tensors from rank 0 to the others.
 
 In a pool, a model's large tensors wait until the model is prepared. Those that every rank turns out to have, such as
-the frozen base under LoRA, never travel.
+the frozen base under LoRA, never travel. For a model that may be divided, the optimizer's wait too, and they then
+travel one at a time, so that only rank 0 holds them all.
 """
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from potluck.group import Group
+from potluck.hardware.memory import on_the_host
 from potluck.report.transfer import Transfer
 from potluck.tensor_bytes import bytes_of, dtype_name, dtype_named
 
@@ -21,25 +23,27 @@ _LEAST_WITHHELD_BYTES = 1 << 16
 
 
 class Delivery:
-    def __init__(self, group: Group, withholds: bool, shows: bool) -> None:
+    def __init__(self, group: Group, withholds: bool, may_divide: Callable[[], bool], shows: bool) -> None:
         self._group = group
         self._withholds = withholds and group.size > 1
+        self._may_divide = may_divide
         self._shows = shows
         #: By id. On ranks other than 0 these hold no values.
         self._withheld: dict[int, Tensor] = {}
 
     def describe(self, outline: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """On rank 0: each tensor's dtype and shape, and whether it waits."""
-        in_models = {
-            value["tensor"]
-            for key, entry in outline["dict"]
-            if self._withholds and key.startswith("model ")
-            for pairs in dict(entry["dict"])["state"].values()
-            for _, value in pairs
-            if isinstance(value, dict) and "tensor" in value
+        kinds = ("model ", "optimizer ") if self._may_divide() else ("model ",) if self._withholds else ()
+        holders: list[Any] = []
+        for key, entry in _parts(outline).items():
+            if key.startswith(kinds):
+                state = _parts(entry)["state"]
+                holders += [state] if key.startswith("model ") else _parts(_parts(state).get("state")).values()
+        values = [value for holder in holders for value in _parts(holder).values() if isinstance(value, dict)]
+        elsewhere = json.dumps([entry for key, entry in outline["dict"] if not key.startswith(kinds)])
+        waiting = {
+            v["tensor"] for v in values if "tensor" in v and tensors[v["tensor"]].nbytes >= _LEAST_WITHHELD_BYTES
         }
-        elsewhere = json.dumps([entry for key, entry in outline["dict"] if not key.startswith("model ")])
-        waiting = {name for name in in_models if tensors[name].nbytes >= _LEAST_WITHHELD_BYTES}
         waiting = {name for name in waiting if json.dumps(name) not in elsewhere}
         return {name: (dtype_name(tensor.dtype), tensor.shape, name in waiting) for name, tensor in tensors.items()}
 
@@ -71,6 +75,15 @@ class Delivery:
         self._broadcast("receiving the host's weights", differing)
         return {key: values.get(id(value), value) for key, value in saved.items()}
 
+    def fetch(self, value: Any) -> Any:
+        """One value of the checkpoint, which is not kept. Call it on all ranks."""
+        if id(value) not in self._withheld:
+            return value
+        with on_the_host():
+            whole = value if self._group.rank == 0 else torch.empty_like(value, device="cpu")
+            self._group.broadcast(whole.view(-1).view(torch.uint8)).wait()
+        return whole
+
     def forget(self) -> None:
         self._withheld = {}
 
@@ -81,3 +94,9 @@ class Delivery:
             for part, pending in [(part, self._group.broadcast(part)) for part in parts]:
                 pending.wait()
                 transfer.advance(len(part))
+
+
+def _parts(outline: Any) -> dict[Any, Any]:
+    """Of an encoded mapping, by key. Anything else has none."""
+    pairs = outline.get("dict") or outline.get("ordered") or [] if isinstance(outline, dict) else []
+    return {key: part for key, part in pairs if isinstance(key, str | int)}

@@ -26,7 +26,7 @@ from potluck.halt import Halt
 from potluck.hardware.memory import on_the_host
 from potluck.place import Place
 from potluck.step import Stepper
-from potluck.strategies.replicate import Replicate
+from potluck.strategies.replicas import Replicas
 
 #: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
 _EXACT_ALLOWANCE, _OTHER_ALLOWANCE = (0.1, 0.05), (0.01, 0.002)
@@ -41,7 +41,7 @@ class Rescuer(Watcher):
         archive: Archive,
         table: Table,
         stepper: Stepper,
-        replicas: Replicate,
+        replicas: Replicas,
         belongings: Belongings,
         halt: Halt,
         checkpoint_dir: str | None,
@@ -72,7 +72,7 @@ class Rescuer(Watcher):
             self._has_reported = True
             lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE * can_resume)
         self._notice_request()
-        if can_resume and (self._halt.regroup_agreed or (self._group.rank == 0 and self._group.size > 1)):
+        if can_resume and (self._halt.regroup_agreed or self._takes_snapshots()):
             # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
             self._random = randomness.capture_rank(self._table.device)
 
@@ -100,6 +100,10 @@ class Rescuer(Watcher):
                 say(f"{error} The pool goes back to its last checkpoint, or without one to the beginning.")
         lifeline.leave_to_regroup()
 
+    def _takes_snapshots(self) -> bool:
+        """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
+        return self._group.rank == 0 and self._group.size > 1 and not self._replicas.layout.is_divided
+
     def _notice_request(self) -> None:
         self._halt.regroup_asked = self._group.rank == 0 and bool(lifeline.heard.get("regroup"))
         if self._group.size == 1:
@@ -108,7 +112,7 @@ class Rescuer(Watcher):
     def _between_steps(self, must_be_full: bool, may_regroup: bool = True) -> None:
         random, self._random = self._random, None
         assert random is not None
-        if self._group.rank == 0 and self._group.size > 1:
+        if self._takes_snapshots():
             with on_the_host():
                 self._take_snapshot(random, must_be_full)
         if self._halt.regroup_agreed and may_regroup and not self._halt.agreed:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import potluck
-from potluck.cli import check, demo, host, join, launch, relay
+from potluck.cli import check, demo, host, join, launch, plan, relay
 from potluck.errors import PotluckError, say
 from potluck.launch.supervisor import RunStoppedError
 
@@ -24,6 +24,7 @@ app.command(context_settings=_RUNS_A_SCRIPT)(launch.launch)
 app.command(context_settings=_RUNS_A_SCRIPT)(host.host)
 app.command(context_settings=_RUNS_A_SCRIPT)(join.join)
 app.command(context_settings=_RUNS_A_SCRIPT)(check.check)
+app.command()(plan.plan)
 app.command()(relay.relay)
 app.command()(demo.demo)
 

@@ -27,8 +27,13 @@ def host(
     shares: Annotated[str | None, typer.Option(metavar="3,1", help="Each machine's part of a batch.")] = None,
     precision: common.Precision = None,
     strategy: common.Strategy = None,
+    replicas: common.Replicas = None,
     sync: common.Sync = None,
     accumulate: common.Accumulate = None,
+    micro_batches: common.MicroBatches = None,
+    activation_checkpointing: common.ActivationCheckpointing = None,
+    offload_optimizer: common.OffloadOptimizer = None,
+    fused_loss: common.FusedLoss = None,
     checkpoint_dir: common.CheckpointDir = None,
     checkpoint_every: common.CheckpointEvery = None,
     log_to: common.LogTo = None,
@@ -61,6 +66,8 @@ def host(
     whole_number("--machines", machines)
     hardware = {"devices": devices, "virtual": virtual, "shares": shares, "memory": memory, "speeds": speeds}
     training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
+    training |= {"replicas": replicas, "micro_batches": micro_batches, "offload_optimizer": offload_optimizer}
+    training |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
     records = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every, "log_to": log_to}
     job = plan_job(script, arguments or [], {**hardware, **training, **records, "progress": progress}, cpu)
     private = [path for path in (invite_file, checkpoint_dir or read_file().get("checkpoint_dir")) if path]

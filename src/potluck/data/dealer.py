@@ -116,11 +116,11 @@ class Deal:
             batch = self._waiting.popleft()
             proportions = self._coming.popleft() if self._group.size > 1 else (1.0,)
             sizes = () if whole else cut(len(batch), proportions)
-            self._shares.append(Share(sizes, self._group.rank, False, batch))
+            self._shares.append(Share(sizes, self._group.lane, False, batch))
             if whole or self._group.size == 1:
                 yield batch
             else:
-                yield batch[span(sizes, self._group.rank)]
+                yield batch[span(sizes, self._group.lane)]
 
     def _draw(self) -> None:
         wanted = max(self._lead, 1)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck import wire
-from potluck.data import randomness, streams, tree
+from potluck.data import lanes, micro, randomness, streams, tree
 from potluck.data.course import Course
 from potluck.data.cursor import Bookmark, Cursor, Pass
 from potluck.data.dealer import Deal, Dealer
@@ -31,6 +31,7 @@ class Table:
     notes: Notes
     #: Accumulation must know which batch is the last before the loop asks for another.
     marks_last: bool
+    micro_batches: micro.MicroBatches
 
 
 def read_ahead(loader: DataLoader[Any]) -> int:
@@ -70,7 +71,7 @@ class PreparedLoader(DataLoader[Any]):
         if self._is_stream or self._ready_made:
             compared = self._is_stream and table.group.size > 1
             changes["collate_fn"] = self._slicer = streams.SlicingCollate(
-                loader.collate_fn, table.proportions.current, table.group.rank, self._ready_made, compared
+                loader.collate_fn, table.proportions.current, table.group.lane, self._ready_made, compared
             )
         if not self._is_stream:
             changes["sampler" if self._ready_made else "batch_sampler"] = self._dealer
@@ -113,8 +114,8 @@ class PreparedLoader(DataLoader[Any]):
         table, deal = self._table, None
         self._epochs.begin_pass()
         # Workers cut with their own copy of the slicer, made when they start.
-        if self._slicer is not None and not self._persists:
-            self._slicer.proportions = table.proportions.current
+        if self._slicer is not None and not (self._persists and self._has_seeded_workers):
+            self._slicer.proportions, self._slicer.rank = table.proportions.current, table.group.lane
         if self._is_stream:
             batches = self._open_stream(start)
         else:
@@ -183,8 +184,14 @@ class PreparedLoader(DataLoader[Any]):
             for batch, share in batches:
                 for hook in on_load:
                     hook(loop)
+                if table.group.lane_width > 1:
+                    batch = lanes.align(batch, table.group, table.device)
                 cursor.advance(loop, share)
-                yield tree.to_device(batch, table.device) if moves else batch
+                if table.micro_batches.count > 1:
+                    for piece in table.micro_batches.cut(batch, loop):
+                        yield tree.to_device(piece, table.device) if moves else piece
+                else:
+                    yield tree.to_device(batch, table.device) if moves else batch
                 loop.batch_is_spent = True
                 if self._slicer is not None:
                     self._update_slicer(self._slicer, loop)

@@ -41,13 +41,16 @@ def capture_rank(device: torch.device) -> dict[str, Any]:
     return {"global": get_states(), "device": device.type, "on_device": own}
 
 
+def restore_rank(saved: dict[str, Any], device: torch.device) -> None:
+    set_states(saved["global"])
+    if saved["on_device"] is not None and saved["device"] == device.type:
+        torch.get_device_module(device).set_rng_state(saved["on_device"], device)
+
+
 def restore_ranks(saved: list[dict[str, Any]], group: Group, device: torch.device, in_pass: bool) -> None:
     """Each rank gets its own generators back; or, if the ranks are not the saved ones, what follows from rank 0's."""
     same_ranks = len(saved) == group.size
-    mine = saved[group.rank if same_ranks else 0]
-    set_states(mine["global"])
-    if mine["on_device"] is not None and mine["device"] == device.type:
-        torch.get_device_module(device).set_rng_state(mine["on_device"], device)
+    restore_rank(saved[group.rank if same_ranks else 0], device)
     if not in_pass:
         torch.set_rng_state(saved[0]["global"][0])
     elif not same_ranks:

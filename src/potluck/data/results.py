@@ -35,7 +35,7 @@ def mean(value: Any, weight: float, group: Group) -> Any:
     except (TypeError, ValueError, RuntimeError):
         raise SettingError(f"run.mean takes numbers or tensors, not a {type(value).__name__}.") from None
     if group.size > 1:
-        reports = [wire.decode(raw) for raw in group.meet("run.mean", wire.encode([weight, mine]))]
+        reports = [wire.decode(raw) for raw in group.one_a_lane(group.meet("run.mean", wire.encode([weight, mine])))]
         if len({theirs.shape for _, theirs in reports}) > 1:
             raise PotluckError("run.mean got values of different shapes. Pass a mean, or use run.gather for samples.")
         # Left out, not multiplied by zero: the mean of nothing is NaN.
@@ -50,8 +50,8 @@ def gather(results: Any, share: Share | None, group: Group, pad: float | None) -
     if group.size == 1:
         parts = [results]
     else:
-        parts = [wire.decode(raw) for raw in group.meet("run.gather", wire.encode(results))]
-    sizes: list[int | None] = [None] * group.size if share is None else list(share.sizes)
+        parts = [wire.decode(raw) for raw in group.one_a_lane(group.meet("run.gather", wire.encode(results)))]
+    sizes: list[int | None] = [None] * len(parts) if share is None else list(share.sizes)
     real = [rank for rank, size in enumerate(sizes) if size != 0] or [0]
     return _join(results, [parts[rank] for rank in real], [sizes[rank] for rank in real], pad)
 

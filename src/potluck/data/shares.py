@@ -40,6 +40,9 @@ class Share:
     is_last: bool = False
     #: What the global batch is made of: its indices, or a stream's digest.
     identity: object = None
+    #: Under micro-batches: whether this is its batch's first piece, and its last.
+    begins_batch: bool = True
+    ends_batch: bool = True
 
     @property
     def size(self) -> int:

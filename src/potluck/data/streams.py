@@ -81,7 +81,7 @@ class Stream:
                 if current is None:
                     return
                 following, meeting = read()
-                yield current[0], Share(tuple(current[1]), group.rank, following is None, current[2])
+                yield current[0], Share(tuple(current[1]), group.lane, following is None, current[2])
                 current = following
         finally:
             self._states.hand_back()

@@ -53,6 +53,12 @@ def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
     return node if all(changed[key] is part for key, part in parts.items()) else rebuilt(node, changed)
 
 
+def leaves(node: Any) -> list[Any]:
+    """In the order in which `map_leaves` meets them."""
+    parts = None if isinstance(node, Tensor | PackedSequence) else children(node)
+    return [node] if parts is None else [leaf for part in parts.values() for leaf in leaves(part)]
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any, look_inside: bool = True) -> Any:
         if isinstance(leaf, Tensor):

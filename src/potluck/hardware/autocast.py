@@ -13,13 +13,13 @@ from potluck.hardware.devices import describe
 from potluck.hardware.emulation import ProductsInFp32
 from potluck.patching import ForwardPatch
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Autocast:
     def __init__(self, device: torch.device, precision: str) -> None:
         self._kind = device.type
-        self.dtype = _DTYPES.get(precision)
+        self.dtype = AUTOCAST_DTYPES.get(precision)
         on_cpu = self.dtype is not None and device.type == "cpu"
         self.emulates = on_cpu and (precision == "fp16" or not describe(device).native_bf16)
 

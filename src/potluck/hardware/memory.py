@@ -34,10 +34,24 @@ class CpuCap(TorchDispatchMode):
         # A DataLoader's workers stand for the host, not the device.
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "is_paused", True))
+        resize = torch.UntypedStorage.resize_
+
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            """FSDP frees and refills gathered weights this way, which is no operation that a mode sees."""
+            result = resize(storage, size)
+            if id(storage) in self._live:
+                self._release(id(storage))
+                self._admit(storage)
+            return result
+
+        torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            # It comes back as an operation on this rank's shard.
+            return NotImplemented
         result = func(*args, **(kwargs or {}))
-        if not self.is_paused and _makes_tensors(func):
+        if not self.is_paused and makes_tensors(func):
             self.count(result if isinstance(result, list | tuple) else [result])
         return result
 
@@ -63,7 +77,7 @@ class CpuCap(TorchDispatchMode):
         self.used -= self._live.pop(key)[0]
 
 
-def _makes_tensors(func: Any) -> bool:
+def makes_tensors(func: Any) -> bool:
     """Views and in-place operations do not. `torch.tensor` shows up as a view of its own new data."""
     returns = getattr(getattr(func, "_schema", None), "returns", ())
     return func is torch.ops.aten.lift_fresh.default or not any(result.alias_info for result in returns)

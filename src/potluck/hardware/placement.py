@@ -13,26 +13,45 @@ def refuse_unbuilt(model: nn.Module) -> None:
         if nn.parameter.is_lazy(parameter):
             raise PotluckError(f"{name} has no shape yet. Run one batch through the model before run.prepare.")
         if parameter.is_meta:
-            raise PotluckError(f"{name} is on the meta device and has no values. Load the weights before run.prepare.")
+            raise PotluckError(
+                f"{name} is on the meta device and has no values. Load the weights before run.prepare; "
+                "from_pretrained without a dtype maps them from their file, and takes no memory."
+            )
 
 
-def move_parameters(parameters: Iterable[Tensor], device: torch.device) -> None:
+def replace_values(parameter: Tensor, values: Tensor) -> None:
+    if torch._has_compatible_shallow_copy_type(parameter, values):
+        parameter.data = values
+        return
+    # `Module.to` would make a new parameter here, and untie shared weights.
+    twin = nn.Parameter(values, parameter.requires_grad)
+    vars(twin).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, twin)
+
+
+def move_parameters(parameters: Iterable[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """`dtype` is for those that hold floats."""
     for parameter in parameters:
-        if parameter.device == device:
+        wanted = dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
+        if parameter.device == device and parameter.dtype == wanted:
             continue
         gradient, parameter.grad = parameter.grad, None
-        moved = parameter.detach().to(device)
-        if torch._has_compatible_shallow_copy_type(parameter, moved):
-            parameter.data = moved
-        else:
-            # `Module.to` would make a new parameter here, and untie shared weights.
-            twin = nn.Parameter(moved, parameter.requires_grad)
-            vars(twin).update(vars(parameter))
-            torch.utils.swap_tensors(parameter, twin)
-        parameter.grad = None if gradient is None else gradient.to(device)
+        replace_values(parameter, parameter.detach().to(device, wanted))
+        parameter.grad = None if gradient is None else gradient.to(device, wanted)
 
 
-def move_model(model: nn.Module, device: torch.device) -> None:
+def move_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    """They are widened to `dtype`, and never narrowed: rotary frequencies and the like need their precision."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            wanted = torch.promote_types(dtype, buffer.dtype) if dtype and buffer.is_floating_point() else buffer.dtype
+            module._buffers[name] = buffer.to(device, wanted)
+
+
+def move_model(model: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    if dtype is not None:
+        move_parameters(model.parameters(), device, dtype)
+        move_buffers(model, device, dtype)
     if any(not torch._has_compatible_shallow_copy_type(p, torch.empty(0, device=device)) for p in model.parameters()):
         move_parameters(model.parameters(), device)
     model.to(device)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ class Job:
     threads: int | None = None
     shares: list[float] | None = None
     #: What makes virtual devices behave like real ones. `link` is bytes a second, and a round trip in seconds.
-    memory: int | None = None
+    memory: list[int] | None = None
     speeds: list[float] | None = None
     link: tuple[float, float] | None = None
     environment: dict[str, str] = field(default_factory=dict)
@@ -41,8 +41,9 @@ class Job:
 
     def places(self, first_rank: int, world_size: int, **common: Any) -> list[Place]:
         common = {"cpu": self.cpu, "virtual": self.virtual, "command_line": self.command_line, **common}
+        caps: Sequence[int | None] = self.memory or [None] * self.ranks
         return [
-            Place(first_rank + local, world_size, local, self.ranks, memory=self.memory, speed=speed, **common)
+            Place(first_rank + local, world_size, local, self.ranks, memory=caps[local], speed=speed, **common)
             for local, speed in enumerate(self.speeds or [1.0] * self.ranks)
         ]
 
@@ -72,10 +73,13 @@ def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: b
     if ranks > MOST_RANKS:
         raise SettingError(f"{ranks} ranks are too many for one machine: each is a process. Use {MOST_RANKS} at most.")
     asked = stored | given
-    if (speeds := asked.get("speeds")) and len(speeds) != ranks:
-        raise SettingError(
-            f"--speeds has {_counted(len(speeds), 'number')} for {_counted(ranks, 'device')}. Give one each."
-        )
+    speeds, memory = asked.get("speeds"), asked.get("memory")
+    memory = [memory] * ranks if isinstance(memory, int) else memory
+    for flag, values in (("--speeds", speeds), ("--memory", memory)):
+        if values and len(values) != ranks:
+            raise SettingError(
+                f"{flag} has {_counted(len(values), 'number')} for {_counted(ranks, 'device')}. Give one each."
+            )
     if speeds and max(speeds) > 1:
         say(f"--speeds can only slow a device, so {max(speeds):g} stands for full speed.")
         speeds = [speed / max(speeds) for speed in speeds]
@@ -90,7 +94,7 @@ def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: b
         virtual=bool(virtual),
         threads=max(1, count_cores() // ranks) if divides else None,
         shares=asked.get("shares"),
-        memory=asked.get("memory"),
+        memory=memory,
         speeds=speeds,
         link=asked.get("link"),
         command_line={key: value for key, value in given.items() if key in settings.Settings.__dataclass_fields__},

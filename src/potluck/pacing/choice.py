@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from potluck.errors import as_time
 from potluck.pacing.balance import best_seconds
 from potluck.pacing.laps import Lap
 from potluck.pacing.probe import LinkSpeed
@@ -69,11 +70,7 @@ def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: 
             "train there with `potluck launch`, or use a larger batch."
         )
     return method, (
-        f"sync auto: {method}. A step computes for {_as_time(work)}, and would take "
-        f"{', '.join(f'{_as_time(step)} {name}' for name, step in steps.items())} "
-        f"({load.link.rate * 8e-6:,.1f} Mbit/s, {_as_time(2 * load.link.delay)} round trip). {gain}{_COSTS[method]}"
+        f"sync auto: {method}. A step computes for {as_time(work)}, and would take "
+        f"{', '.join(f'{as_time(step)} {name}' for name, step in steps.items())} "
+        f"({load.link.rate * 8e-6:,.1f} Mbit/s, {as_time(2 * load.link.delay)} round trip). {gain}{_COSTS[method]}"
     )
-
-
-def _as_time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

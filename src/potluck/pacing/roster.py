@@ -1,6 +1,7 @@
 """Who is in the run: each rank's machine and device."""
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,8 @@ class Roster:
     machines: list[range]
     #: What to start with: the user's shares, or else ones that follow each device's memory.
     first_shares: tuple[float, ...]
+    #: Each device's memory for tensors, in bytes.
+    rooms: list[int]
     is_pool: bool
     look_alike: bool
     follows_speed: bool
@@ -28,24 +31,28 @@ class Roster:
         return f"rank {rank} ({self.devices[rank]} on {self.names[rank]})"
 
 
+def parts_by_memory(capacities: Sequence[int | None]) -> list[float]:
+    largest = max((capacity for capacity in capacities if capacity), default=1)
+    # A CPU without a cap counts as roomy.
+    parts = [float(capacity or max(largest, 1 << 33)) for capacity in capacities]
+    return [1.0] * len(parts) if max(parts) < 1.2 * min(parts) else parts
+
+
 def call_the_roll(place: Place, device: torch.device, headroom: Headroom, group: Group) -> Roster:
     mine = [place.machine or socket.gethostname(), name_of(device), place.speed, headroom.capacity, place.local_rank]
-    roll = group.meet_json("potluck.Run()'s roll", [*mine, place.shares])
-    names, devices, speeds, capacities, local_ranks, (shares, *_) = zip(*roll, strict=True)
+    roll = group.meet_json("potluck.Run()'s roll", [*mine, headroom.room(), place.shares])
+    names, devices, speeds, capacities, local_ranks, rooms, (shares, *_) = zip(*roll, strict=True)
     is_pool = bool(place.machine)
     # Over a rehearsed link, each rank stands for a machine.
     each_alone = place.pool_port is not None and not is_pool
     starts = [rank for rank, local in enumerate(local_ranks) if rank == 0 or local == 0 or each_alone]
     look_alike = not is_pool and len(set(zip(devices, speeds, strict=True))) == 1
-    largest = max((capacity for capacity in capacities if capacity), default=1)
-    # A CPU without a cap counts as roomy.
-    by_memory = [float(capacity or max(largest, 1 << 33)) for capacity in capacities]
-    is_even = max(by_memory) < 1.2 * min(by_memory)
     return Roster(
         names=[printable(name, 64) for name in names],
         devices=[printable(name, 64) for name in devices],
         machines=[range(start, end) for start, end in zip(starts, [*starts[1:], group.size], strict=True)],
-        first_shares=tuple(shares or ([1.0] * group.size if is_even else by_memory)),
+        first_shares=tuple(shares or parts_by_memory(capacities)),
+        rooms=list(rooms),
         is_pool=is_pool,
         look_alike=look_alike,
         # Timing like cards under NCCL would stall them for nothing.

@@ -35,6 +35,10 @@ class Steering:
         self._load: choice.Load | None = None
         self._balancer = Balancer(proportions.current, roster.look_alike) if roster.follows_speed else None
 
+    def hold_still(self) -> None:
+        """For a divided model: sync is exact, and no device can be spared or given more."""
+        self.method, self._is_choosing, self._balancer = "exact", False, None
+
     def link(self, largest: int) -> LinkSpeed:
         """Measured at the first call, which all ranks must make together."""
         if self._link is None:

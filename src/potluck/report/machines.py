@@ -1,19 +1,14 @@
 """The live table of a pool's machines, on the host."""
 
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 from potluck import lifeline
 from potluck.pacing.roster import Roster
 from potluck.pacing.steering import Steering
+from potluck.tables import as_table
 
 _HEADINGS = ("machine", "device", "share", "samples/s", "link", "waiting")
-
-
-def as_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 class MachineTable:

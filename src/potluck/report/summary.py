@@ -8,7 +8,7 @@ from potluck.data.cursor import Pass, Watcher
 from potluck.data.loader import Table
 from potluck.errors import as_size
 from potluck.hardware.memory import peak_bytes
-from potluck.report.machines import as_table
+from potluck.tables import as_table
 
 _HEADINGS = ("rank", "device", "share", "compute", "waiting", "sent", "peak memory")
 

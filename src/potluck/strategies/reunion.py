@@ -8,11 +8,11 @@ from potluck.data.course import Course
 from potluck.data.cursor import Pass, Watcher
 from potluck.errors import PotluckError
 from potluck.group import LEAVING
-from potluck.strategies.replicate import Replicate
+from potluck.strategies.replicas import Replicas
 
 
 class Reunion(Watcher):
-    def __init__(self, replicas: Replicate, course: Course) -> None:
+    def __init__(self, replicas: Replicas, course: Course) -> None:
         self._replicas = replicas
         self._course = course
 

@@ -1,4 +1,4 @@
-"""Strategy `replicate`: every rank holds the whole model, and the ranks sum their gradients."""
+"""The copies of the model, which sum their gradients. Each lies on one device or several, as its layout says."""
 
 import itertools
 import struct
@@ -17,20 +17,24 @@ from potluck.pacing.laps import LAP, Lap
 from potluck.pacing.steering import Steering
 from potluck.strategies import agreement, batchnorm, codec
 from potluck.strategies.compressed import CompressedSync, average_statistics
+from potluck.strategies.divided import Divided, DividedSync
 from potluck.strategies.exact import ExactSync
+from potluck.strategies.layout import Layout, Wishes
 from potluck.strategies.local import LocalSync
 
+_Sync = ExactSync | CompressedSync | DividedSync
 _HEADER = struct.Struct("<dQB?")
 
 
-class Replicate:
-    def __init__(self, group: Group, steering: Steering, cursor: Cursor, notes: Notes, halt: Halt) -> None:
+class Replicas:
+    def __init__(self, layout: Layout, steering: Steering, cursor: Cursor, notes: Notes, halt: Halt) -> None:
+        self.layout = layout
         #: Every parameter of the prepared models and optimizers. A parameter's key is its position.
         self.parameters: list[Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         #: A backward exchanges BatchNorm's statistics, so even a rank of weight zero has gradients to give.
         self.joins_statistics = False
-        self._group = group
+        self._group = layout.group
         self._steering = steering
         self._method = self._norms_method = steering.method
         self._local: LocalSync | None = None
@@ -43,7 +47,7 @@ class Replicate:
         self._sparse: set[int] = set()
         self._norms: list[nn.Module] = []
         self._shared_norms: list[batchnorm.SharedBatchNorm] = []
-        self._syncs: dict[int, ExactSync | CompressedSync] = {}
+        self._syncs: dict[int, _Sync] = {}
         self._listener: Callable[[int], None] | None = None
         self._strays: set[int] = set()
 
@@ -58,24 +62,41 @@ class Replicate:
     def knows(self, parameter: Tensor) -> bool:
         return id(parameter) in self._keys
 
-    def add_parameters(self, parameters: Iterable[Tensor], buffers: Iterable[Tensor] = ()) -> None:
+    def lay_out(self, layout: Layout) -> None:
+        """Before the first model."""
+        self.layout, self._method = layout, self._steering.method
+
+    def add_parameters(self, parameters: Iterable[Tensor]) -> None:
         new = [parameter for parameter in parameters if not self.knows(parameter)]
-        agreement.copy_from_main([*new, *buffers], self._group)
-        for parameter in new:
+        agreement.copy_from_main(new, self._group)
+        self._enrol(new)
+
+    def _enrol(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in [parameter for parameter in parameters if not self.knows(parameter)]:
             self._keys[id(parameter)] = len(self.parameters)
             self._unwatched.append(len(self.parameters))
             self.parameters.append(parameter)
         self._watch()
 
-    def add_model(self, model: nn.Module) -> None:
-        self.add_parameters(model.parameters(), model.buffers())
+    def add_model(self, model: nn.Module, wishes: Wishes, fit_savers: Callable[[], None]) -> None:
+        with memory.on_the_host():
+            new = [parameter for parameter in model.parameters() if not self.knows(parameter)]
+            agreement.copy_from_main([*new, *model.buffers()], self._group, glances=self.layout.is_divided)
+        # The layout's patches go on last, since they decide where the others run.
+        for module in model.modules() if self.layout.peers.size > 1 else ():
+            if batchnorm.is_batch_norm(module) and module not in self._norms:
+                self._add_batch_norm(module)
+        fit_savers()
+        for old, parameter in self.layout.place(model, wishes).items():
+            if (key := self._keys.pop(old, None)) is not None:
+                self._keys[id(parameter)], self.parameters[key] = key, parameter
+                self._unwatched.append(key)
+        self._enrol(model.parameters())
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and self.knows(module.weight):
                 self._embeddings.add(self._keys[id(module.weight)])
                 if module.sparse:
                     self._sparse.add(self._keys[id(module.weight)])
-            elif self._group.size > 1 and batchnorm.is_batch_norm(module) and module not in self._norms:
-                self._add_batch_norm(module)
 
     def backward(self, run_backward: Callable[[], None]) -> None:
         """A backward whose gradients stay on this rank."""
@@ -109,7 +130,7 @@ class Replicate:
         totals = sync.finish(weight)
         if self._group.direct is not None:
             stopwatch.sum_ended()
-        return totals, sum(_HEADER.unpack_from(header)[0] for header in headers)
+        return totals, sum(_HEADER.unpack_from(header)[0] for header in self._group.one_a_lane(headers))
 
     def between_batches(self) -> None:
         if self._norms_method != self._method:
@@ -174,26 +195,24 @@ class Replicate:
         keys, weights = zip(*self._group.meet_json("saving a half-made step", [list(gradients), weight]), strict=True)
         totals = {}
         for key in sorted({key for theirs in keys for key in theirs}):
-            total = totals[key] = torch.zeros(self.parameters[key].shape, dtype=self.parameters[key].dtype)
-            if key in gradients:
-                total.add_(gradients[key].cpu())
-            self._group.all_reduce(total).wait()
-            if key in self._sparse:
-                totals[key] = total.to_sparse(1)
-        return totals, sum(weights)
+            total = self.layout.sum_copies(self.parameters, gradients, key)
+            totals[key] = total.to_sparse(1) if key in self._sparse else total
+        return totals, sum(self._group.one_a_lane(weights))
 
     def refuse_stray_gradients(self) -> None:
         """Raise if a gradient that never went through `run.backward` is about to be used."""
         if self._strays:
             gradients = [self.parameters[key].grad for key in self._strays]
             self._strays.clear()
-            if any(g is not None and (g.is_sparse or bool(g.any())) for g in gradients):
+            if any(g is not None and (g.is_sparse or bool(self.layout.local(g).any())) for g in gradients):
                 raise PotluckError(
                     "a gradient came from loss.backward(), so it holds this rank's share alone. "
                     "Call run.backward(loss) instead, or zero_grad() after a backward that is not for training."
                 )
 
-    def _new_sync(self) -> ExactSync | CompressedSync:
+    def _new_sync(self) -> _Sync:
+        if isinstance(self.layout, Divided):
+            return DividedSync(self.layout, self.parameters)
         if self._method == "exact":
             return ExactSync(self._group, self.parameters)
         return CompressedSync(self._group, self.parameters, self._embeddings, self._running_statistics)
@@ -212,7 +231,7 @@ class Replicate:
             )
             return
         if not batchnorm.SharedBatchNorm.is_on(module):
-            self._shared_norms.append(batchnorm.SharedBatchNorm(module, self._group, self._cursor))
+            self._shared_norms.append(batchnorm.SharedBatchNorm(module, self.layout.peers, self._cursor))
         self._set_batch_norms()
 
     def _set_batch_norms(self) -> None:
@@ -221,7 +240,7 @@ class Replicate:
             return
         self.joins_statistics = self._method == "exact"
         for shared in self._shared_norms:
-            shared.group = self._group if self.joins_statistics else Group()
+            shared.group = self.layout.peers if self.joins_statistics else Group()
         if not self.joins_statistics:
             self._notes.once(
                 f"BatchNorm normalises each share apart under {self._method} sync, and its running statistics are "

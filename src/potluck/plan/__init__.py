@@ -1,0 +1,1 @@
+"""`potluck plan`: whether a model fits some hardware, how, and how fast."""

@@ -1,0 +1,32 @@
+"""What `potluck plan` was asked, checked before torch is imported."""
+
+from dataclasses import dataclass
+
+from potluck.footprint.optimizers import COSTS
+from potluck.plan.cards import Hardware
+from potluck.settings import Settings, one_of, whole_number
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    task: str | None
+    batch: int
+    length: int | None
+    optimizer: str
+    lora: int | None
+    dtype: str
+    #: None stands for this machine.
+    hardware: list[Hardware] | None
+    #: Bytes a second, and the round trip in seconds.
+    link: tuple[float, float] | None
+    prices: dict[str, float]
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        one_of(("causal-lm", "classification"))("--task", self.task or "causal-lm")
+        one_of(tuple(COSTS))("--optimizer", self.optimizer)
+        one_of(("fp32", "bf16"))("--dtype", self.dtype)
+        for flag, number in (("--batch", self.batch), ("--length", self.length), ("--lora", self.lora)):
+            if number is not None:
+                whole_number(flag, number)

@@ -1,0 +1,1 @@
+"""Ways to need less memory, under any strategy."""

@@ -1,0 +1,1 @@
+"""Strategy `split`: consecutive layers on different devices."""

@@ -1,0 +1,133 @@
+"""The fused loss, and that each memory saver saves memory. Peaks are counted by torch's own profiler."""
+
+import importlib.util
+import itertools
+
+import pytest
+import torch
+from scenarios.dividing import llama
+from scenarios.parts import mlp
+from support.peak import peak_of
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+import potluck
+from potluck.savers import loss as losses
+
+
+def operands(dtype=torch.float64, rows=(3, 50), features=8, classes=301):
+    torch.manual_seed(0)
+    hidden, weight, bias = torch.randn(*rows, features), torch.randn(classes, features), torch.randn(classes)
+    target = torch.randint(classes, rows).masked_fill(torch.rand(rows) < 0.3, -100)
+    return *(tensor.to(dtype).requires_grad_() for tensor in (hidden, weight, bias)), target
+
+
+def plain(hidden, weight, target, bias=None, **options):
+    return functional.cross_entropy(functional.linear(hidden, weight, bias).flatten(0, -2), target.flatten(), **options)
+
+
+def with_gradients(loss, *inputs):
+    return loss, torch.autograd.grad(3 * loss, inputs)
+
+
+@pytest.mark.parametrize("torch_can", [True, False])
+@pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"label_smoothing": 0.1}])
+def test_the_fused_loss_and_its_gradients_are_the_plain_ones(monkeypatch, torch_can, options):
+    monkeypatch.setattr(losses, "_torch_can", lambda: torch_can)
+    monkeypatch.setattr(losses, "_VALUES_AT_A_TIME", 1)
+    *inputs, target = hidden, weight, bias, _ = operands()
+    fused, expected = (f(hidden, weight, target, bias, **options) for f in (potluck.linear_cross_entropy, plain))
+    torch.testing.assert_close(with_gradients(fused, *inputs), with_gradients(expected, *inputs), atol=1e-11, rtol=0)
+
+
+def test_the_fused_loss_follows_autocast():
+    hidden, weight, _, target = operands(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        fused, expected = (f(hidden, weight, target) for f in (potluck.linear_cross_entropy, plain))
+    assert fused.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert fused.item() != pytest.approx(plain(hidden, weight, target).item(), rel=1e-5)
+    torch.testing.assert_close(*(with_gradients(f, hidden, weight) for f in (fused, expected)), atol=1e-2, rtol=0)
+
+
+def test_shapes_that_do_not_fit_are_named():
+    hidden, weight, _, target = operands()
+    with pytest.raises(potluck.PotluckError, match=r"hidden \[3, 50, 8\], weight \[8, 301\]"):
+        potluck.linear_cross_entropy(hidden, weight.T, target)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs the triton extra, which is 1 GB")
+def test_the_triton_kernel_under_its_interpreter(shell):
+    source = """
+        import torch
+        from test_savers import losses, operands, plain, with_gradients
+
+        *inputs, target = hidden, weight, bias, _ = operands(torch.float32, rows=(40,))
+        for smoothing in (0.0, 0.1):
+            fused = losses.with_triton(hidden, weight, target, bias, -100, smoothing)
+            expected = plain(hidden, weight, target, bias, reduction="sum", label_smoothing=smoothing)
+            torch.testing.assert_close(*(with_gradients(f, *inputs) for f in (fused, expected)), atol=1e-4, rtol=1e-5)
+    """
+    shell.python(shell.script(source), env={"TRITON_INTERPRET": "1"}).succeeds()
+
+
+def peak_of_training(model, length=64, optimizer=torch.optim.SGD, **settings):
+    run = potluck.Run(**settings)
+    loader = DataLoader(torch.ones(8, length, dtype=torch.long), 8)
+    model, optimizer, loader = run.prepare(model, optimizer(model.parameters()), loader)
+
+    def train():
+        for ids in loader:
+            run.backward(model(ids, labels=ids).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return peak_of(train)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "saver", "part"),
+    [
+        (40, {"activation_checkpointing": True}, 0.5),
+        (40, {"micro_batches": 4}, 0.3),
+        (9000, {"fused_loss": True}, 0.25),
+    ],
+)
+def test_a_saver_lowers_the_peak(monkeypatch, vocabulary, saver, part):
+    monkeypatch.setattr(losses, "_VALUES_AT_A_TIME", 1)
+    assert peak_of_training(llama(vocabulary), **saver) < part * peak_of_training(llama(vocabulary))
+
+
+def test_logits_that_were_put_off_act_like_real_ones(capsys):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 5)).double()
+    x, y = torch.randn(2, 6, 4).double(), torch.randint(5, (2, 6))
+    rows = [
+        lambda z: (z[:, 1:].contiguous().view(-1, 5), y[:, 1:].flatten()),
+        lambda z: (z[..., :-1, :].flatten(0, 1), y[:, :-1].flatten()),
+        lambda z: (z[y > 1], y[y > 1]),
+        lambda z: (z[:, -1], y[:, -1]),
+    ]
+    columns = [lambda z: (z[..., :3].reshape(-1, 3), y.flatten() % 3), lambda z: (z.transpose(1, 2).mul_(2), y)]
+    expected = [functional.cross_entropy(*use(model(x))) for use in rows + columns]
+    run = potluck.Run(fused_loss=True)
+    model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters()))
+    for use, value in zip(itertools.chain(rows, columns), expected, strict=True):
+        torch.testing.assert_close(functional.cross_entropy(*use(model(x))), value)
+        assert ("saves nothing here" in capsys.readouterr().err) == (use in columns)
+    late = model(x)
+    optimizer.step()
+    with pytest.raises(potluck.PotluckError, match=r"Read them before optimizer\.step"):
+        late.argmax()
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [
+        ({"activation_checkpointing": True}, "is not applied to Sequential: it has no blocks"),
+        ({"micro_batches": 2}, "BatchNorm normalises each piece apart"),
+        ({"strategy": "shard"}, "Add devices to divide it"),
+    ],
+)
+def test_a_request_that_cannot_help_is_explained(capsys, settings, note):
+    potluck.Run(**settings).prepare(mlp(nn.BatchNorm1d(6)))
+    assert note in capsys.readouterr().err
