@@ -44,7 +44,7 @@ def memory(model: str, extra: list[str]) -> None:
             continue
         options, shapes = ["--strategy", strategy, *extra], MODELS[model][1]
         launcher = ["-m", "potluck", "launch", "--cpu", "--virtual", ranks, "--shares", ",".join("1" * ranks)]
-        real = measured(model, 2, shapes, *launcher, "--memory", "1TiB", *options)
+        real = measured(model, 3, shapes, *launcher, "--memory", "1TiB", *options)
         for shape in shapes:
             # Too small to fit, so that the plan times no steps.
             plan = planned(model, shape, "--hardware", f"{ranks}xcpu:1MiB", *options)["peak_tensor_bytes"]

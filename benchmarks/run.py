@@ -1,4 +1,6 @@
-"""Potluck against its peers on this machine: `python benchmarks/run.py [overhead] [scaling] [start] [dealing]`.
+"""Potluck against its peers on this machine: `python benchmarks/run.py [NAME...]`.
+
+The names are overhead, scaling, start, dealing, big and loss.
 
 The peers take turns within one run, and each figure is a median. Run it on an otherwise idle machine.
 """
@@ -72,7 +74,35 @@ def dealing() -> None:
         print(f"  {name:8} {', '.join(parts)}")
 
 
-BENCHMARKS: dict[str, Callable[[], None]] = {f.__name__: f for f in (overhead, scaling, start, dealing)}
+def big() -> None:
+    script = HERE / "workloads" / "big_model.py"
+    capped = {"one": [*LAUNCH[:-1], 1, "--memory", "1TiB"]}
+    capped |= {name: [*LAUNCH, "--memory", "1600MiB", "--strategy", name] for name in ("shard", "split")}
+    peaks = {name: measure(*launch, script, "potluck", 3)["peak"] / 2**20 for name, launch in capped.items()}
+    print("SmolLM2-135M's peak of live tensors a device (target: 0.65 of one device's at most):")
+    for name, peak in peaks.items():
+        print(f"  {name:6} {peak:.0f} MiB ({peak / peaks['one']:.2f})")
+    commands = {name: [*LAUNCH, "--strategy", name, script, "potluck", 6] for name in ("shard", "split")}
+    results = in_turns(3, {**commands, "fsdp2": [*TORCHRUN, script, "fsdp2", 6]})
+    print("Its speed on 2 CPU ranks (target: shard at 0.95 of FSDP2's at least):")
+    for name, mine in results.items():
+        print(f"  {name:6} {mine['seconds']:.2f} s a step ({results['fsdp2']['seconds'] / mine['seconds']:.2f})")
+
+
+def loss() -> None:
+    script = HERE / "workloads" / "fused_loss.py"
+    results = in_turns(1, {name: [sys.executable, script, name] for name in ("plain", "fused", "recomputing")})
+    print("Cross-entropy of 4,096 tokens over 49,152 words (target: 0.25 of the plain peak at most):")
+    for name, mine in results.items():
+        peak, errors = mine["peak"], [abs(mine[key] / results["plain"][key] - 1) for key in ("loss", "gradients")]
+        print(
+            f"  {name:12} {peak / 2**20:.0f} MiB ({peak / results['plain']['peak']:.2f}), {mine['seconds']:.1f} s,",
+            end=" ",
+        )
+        print(f"loss and gradients off by {errors[0]:.0e} and {errors[1]:.0e}")
+
+
+BENCHMARKS: dict[str, Callable[[], None]] = {f.__name__: f for f in (overhead, scaling, start, dealing, big, loss)}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - set(BENCHMARKS):

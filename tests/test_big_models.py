@@ -1,7 +1,10 @@
 """`shard`, `split`, `auto` and the memory savers, against plain PyTorch."""
 
+import functools
 import json
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ RUNNER = TESTS / "scenarios" / "runner.py"
 BOTH = "shard,split"
 LIKE_PLAIN = list(scenarios_in(dividing))
 IN_A_POOL = ["tied_llama", "gpt2_with_its_own_checkpointing", "sequential_cnn", "checkpoints_move_between_strategies"]
+SAVING_MEMORY = ["all_savers_at_once", "lora", "saving_between_micro_batches", "optimizer_state_on_the_cpu"]
 # FSDP needs streams, and transformers more operations, than the fake device has.
 ON_FAKE_DEVICES = ["tangled_model_with_recomputed_batch_norm", "gan_of_two_models", "optimizer_state_on_the_cpu"]
 
@@ -31,36 +35,40 @@ def pool(shell, *arguments):
 
 
 ARRANGEMENTS = {
-    "2 replicas": (launch("--cpu", "--virtual", 2, "--shares", "3,1"), "cpu", "replicate", 2, LIKE_PLAIN),
+    "2 replicas": (launch("--cpu", "--virtual", 2, "--shares", "3,1"), "cpu", "replicate", 2, SAVING_MEMORY),
     "2 ranks": (launch("--cpu", "--virtual", 2), "cpu", BOTH, 1, list(DIVIDING)),
-    "2 x 2": (launch("--cpu", "--virtual", 4), "cpu", BOTH, 2, list(DIVIDING)),
+    "2 x 2": (launch("--cpu", "--virtual", 4), "cpu", BOTH, 2, [*LIKE_PLAIN, "placement_by_hand"]),
     "pool": (pool, "cpu", BOTH, 1, IN_A_POOL),
     "2 fake devices": (launch("--virtual", 2), "fake", "split", 1, ON_FAKE_DEVICES),
 }
 
 
-@pytest.fixture(scope="module")
-def played(request, tmp_path_factory):
-    start, device, strategies, replicas, names = ARRANGEMENTS[request.param]
-    with Shell(tmp_path_factory.mktemp("big")) as shell:
-        start(shell, device, strategies, replicas, *names)
+@functools.cache
+def played(arrangement, folder):
+    """Each rank's results; or how the run failed, so that it is not tried again for each scenario."""
+    start, device, strategies, replicas, names = ARRANGEMENTS[arrangement]
+    with Shell(Path(tempfile.mkdtemp(dir=folder))) as shell:
+        try:
+            start(shell, device, strategies, replicas, *names)
+        except (AssertionError, subprocess.TimeoutExpired) as failure:
+            return str(failure)[-3000:]
     return [torch.load(path) for path in sorted(shell.folder.glob("rank*.pt"))]
 
 
 @pytest.mark.parametrize(
-    ("played", "strategy", "name"),
+    ("arrangement", "strategy", "name"),
     [
         pytest.param(arrangement, strategy, name, marks=pytest.mark.xdist_group(f"big {arrangement}"))
         for arrangement, (_, _, strategies, _, names) in ARRANGEMENTS.items()
         for strategy in strategies.split(",")
         for name in names
     ],
-    indirect=["played"],
 )
-def test_scenario(played, strategy, name):
-    assert len(played) >= 2
+def test_scenario(arrangement, strategy, name, tmp_path_factory):
+    ranks = played(arrangement, tmp_path_factory.getbasetemp())
+    assert isinstance(ranks, list) and len(ranks) >= 2, ranks
     expected = play(name, Plain) if name in LIKE_PLAIN else None
-    for outcome, result in (results[f"{strategy} {name}"] for results in played):
+    for outcome, result in (results[f"{strategy} {name}"] for results in ranks):
         assert outcome == "returned", result
         assert_within(result, expected, 1e-12)
 

@@ -58,3 +58,19 @@ def test_a_bad_csv_gets_one_message(shell, tiny_task):
 
 def test_finetuning_passes_the_check(shell, tiny_task):
     assert shell.potluck("check", "--cpu", *tiny_task).succeeds().out.startswith("OK: 4 step(s)")
+
+
+@pytest.mark.parametrize("options", [("--strategy", "shard"), ("--strategy", "split", "--fused-loss")])
+def test_a_divided_language_model_learns_and_opens(shell, options):
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS["fruit"]]
+    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(vocabulary)}).save_pretrained("tiny")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=len(vocabulary), tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("tiny")
+    (shell.folder / "text.txt").write_bytes(("apple pear plum\r\n" * 300).encode("utf-16"))
+    arguments = "--model", "tiny", "--text", "text.txt", "--length", 8, "--lr", 0.01, "--steps", 28, "--out", "out"
+    shell.potluck("launch", "--cpu", "--virtual", 2, *options, EXAMPLES / "finetune_lm.py", *arguments).succeeds()
+    model = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert model.lm_head.weight.dtype == torch.float32
+    assert model(torch.tensor([[5, 6, 7]])).logits.argmax(-1).tolist() == [[6, 7, 5]]

@@ -98,7 +98,7 @@ def test_a_function_is_timed_on_this_machine(plan, shell):
     (option,) = plan(f"{shell.script(source)}:make", "--batch", 4, "--length", 16, "--json")["options"]
     assert (option["hardware"], option["fits"], option["step_seconds_source"]) == ("cpu", True, "measured")
     assert option["devices"][0]["weights_bytes"] == 4 * (8 * 28 + 4 * 8 + 15690) + 8
-    with pytest.raises(PotluckError, match="cannot be traced .* returns the model and a batch"):
+    with pytest.raises(PotluckError, match=r"cannot be traced .* returns the model and a batch"):
         plan("script.py:make", "--length", 20)
     with pytest.raises(PotluckError, match="Did you mean make"):
         plan("script.py:maek")

@@ -1,11 +1,14 @@
 """Divided models, checked against known values. Each asserts on every rank."""
 
 import copy
+import gc
 import os
 import random
+import weakref
 
 import pytest
 import torch
+from support.peak import peak_of
 from support.plain import Plain
 from torch import nn
 from torch.utils.data import DataLoader
@@ -46,6 +49,24 @@ def an_overflow_in_one_part_skips_the_step_everywhere(Run):
         optimizer.step()
         assert not run.stepped
     torch.testing.assert_close(run.state_dict(model), before, atol=0, rtol=0)
+
+
+def autocast_keeps_no_whole_weights_of_a_sharded_model(Run):
+    if is_split(Run):
+        return
+    model, results = nn.Sequential(*(nn.Linear(64, 64) for _ in range(16))).float(), []
+    for run, twin in [
+        (Run(precision="bf16", strategy="replicate"), copy.deepcopy(model)),
+        (Run(precision="bf16"), model),
+    ]:
+        twin, optimizer = run.prepare(twin, sgd(twin))
+        losses, x = [], torch.ones(2, 64).float()
+        results.append(peak_of(lambda twin=twin, x=x, losses=losses: losses.append(twin(x).square().mean())))
+        run.backward(losses[0], count=1)
+        optimizer.step()
+        results.append(dict(run.state_dict(twin)))
+    assert results[2] < 0.6 * results[0]
+    torch.testing.assert_close(results[1], results[3], atol=1e-7, rtol=0)
 
 
 def misuse_is_explained(Run):
@@ -141,7 +162,15 @@ def only_hidden_states_cross_a_split(Run):
     run, model = Run(), llama(4100)
     run.prepare(model, placement={"model.embed_tokens": 0, "model.layers.2": 1})
     ids, before = torch.ones(2, 50, dtype=torch.long), run._group.usage.sent
-    run.backward(model(ids, labels=ids).loss, count=1)
+    gc.disable()
+    try:
+        output = model(ids, labels=ids)
+        logits, loss = output.logits.own is not None and weakref.ref(output.logits.own), output.loss
+        del output
+        assert not logits or logits() is None
+    finally:
+        gc.enable()
+    run.backward(loss, count=1)
     assert run._group.usage.sent - before < 0.1 * ids.numel() * 4100 * 8
     with pytest.raises(PotluckError, match="use_cache=False"):
         model.generate(ids, max_new_tokens=2)

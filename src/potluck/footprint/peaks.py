@@ -15,7 +15,7 @@ from potluck.errors import PotluckError
 from potluck.footprint.optimizers import COSTS
 from potluck.footprint.trace import Life, Trace, Workload, at_batch, trace_step
 from potluck.settings import Settings
-from potluck.strategies.exact import BUCKET_BYTES
+from potluck.strategies.exact import in_buckets
 from potluck.strategies.gathering import gathered_together
 from potluck.strategies.split import stages
 
@@ -139,14 +139,15 @@ class _Replay:
         self._samples = math.ceil(share / pieces)
         self._accumulates = pieces > 1 or (settings.accumulate or 1) > 1
         self._lives = trace.lives
+        self._operations = trace.operations
         self._turn = trace.turn
         #: The last two moments are the end of backward and the optimizer's step.
         self._end = max(len(trace.operations), 2)
         self._weights = dict(footprint.sizes)
         #: Gradients whose memory is there all the time.
         self._standing = set(footprint.trained) if self._accumulates else set()
-        #: Gradients that stay whole until the end of backward.
-        self._whole: set[str] = set()
+        #: For gradients that wait to be copied elsewhere: until when.
+        self._whole_until: dict[str, int] = {}
         self._scratch = np.zeros(self._end + 2)
 
     def keep_only(self, units: set[str], places: dict[str, int]) -> None:
@@ -154,13 +155,19 @@ class _Replay:
         self._weights = {name: size for name, size in self._weights.items() if stages.unit_of(name, places) in units}
 
     def sum_in_buckets(self) -> None:
-        small = {name: size for name, size in self._footprint.trained.items() if 2 * size <= BUCKET_BYTES}
-        self._scratch[self._turn : self._end + 1] += min(BUCKET_BYTES, sum(small.values()))
-        if not self._seat.on_gpu and self._accumulates:
-            self._scratch += sum(small.values())
-        elif not self._seat.on_gpu:
-            # A CPU keeps its buckets from step to step.
-            self._standing = set(small)
+        """Gradients that share a bucket are copied into it once all are there. A CPU keeps its buckets for good."""
+        names, sizes = zip(*reversed(self._footprint.trained.items()), strict=True)
+        likes = [torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes]
+        births = {life.gradient_of: life.born for life in self._lives}
+        for bucket in [bucket for bucket in in_buckets(range(len(names)), likes) if len(bucket) > 1]:
+            size, full = sum(sizes[key] for key in bucket), max(births.get(names[key], 0) for key in bucket)
+            if self._seat.on_gpu:
+                self._scratch[full] += size
+            elif self._accumulates:
+                self._scratch += size
+            else:
+                self._standing.update(names[key] for key in bucket)
+                self._whole_until.update((names[key], full + 1) for key in bucket)
 
     def shard(self, width: int) -> None:
         parts, sizes = gathered_together(self._footprint.workload.model), self._footprint.sizes
@@ -170,17 +177,22 @@ class _Replay:
             whole[part] += size
             trained[part] += size * (name in self._footprint.trained)
             if part == "":
-                self._whole.add(name)
+                self._whole_until[name] = self._end + 1
         root, root_trained = whole.pop("", 0), trained.pop("", 0)
         block, block_trained = max(whole.values(), default=0), max(trained.values(), default=0)
         self._weights = {name: math.ceil(size / width) for name, size in sizes.items()}
+        self._lives = [dataclasses.replace(life, died=life.born + 3) if life.is_cast else life for life in self._lives]
         turn, end, scratch = self._turn, self._end, self._scratch
         # A gathered part is copied out of the buffer that it arrived in, and the next is on its way meanwhile.
         scratch[:end] += root
         scratch[: turn + 1] += 2 * block
         scratch[[0, turn]] += root
-        scratch[turn + 1 : end] += 2 * block + 2 * block_trained
-        scratch[end] += root_trained + block_trained
+        last = max(
+            (n for n, op in enumerate(self._operations) if op.unit and stages.unit_of(op.unit, parts)), default=0
+        )
+        scratch[turn + 1 : last + 1] += 2 * block + block_trained
+        scratch[turn + 1 : end + 1] += block_trained
+        scratch[end] += root_trained
 
     def peak(self, buffers: int) -> Peak:
         end, cost = self._end, self._footprint.cost
@@ -190,7 +202,7 @@ class _Replay:
             if life.gradient_of is None:
                 activations.append((life.born, life.died, at_batch(life.size, self._samples)))
             elif life.gradient_of in trained:
-                name, settled = life.gradient_of, end + 1 if life.gradient_of in self._whole else life.born + 1
+                name, settled = life.gradient_of, self._whole_until.get(life.gradient_of, life.born + 1)
                 gradients += [(life.born, settled, life.size)]
                 gradients += [(0 if name in self._standing else settled, end + 2, trained[name])]
         used = [trained[life.gradient_of] for life in self._lives if life.gradient_of in trained]

@@ -50,6 +50,8 @@ class Life:
     died: int = _FOREVER
     #: The name of the parameter whose gradient it ends up as.
     gradient_of: str | None = None
+    #: It is autocast's copy of a weight.
+    is_cast: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +149,8 @@ class _Recorder(TorchDispatchMode):
         is_new = makes_tensors(func)
         for tensor in outputs if is_new else ():
             if id(storage := tensor.untyped_storage()) not in self._live:
-                self.lives.append(life := Life(storage.nbytes(), moment, unit))
+                is_cast = func is torch.ops.aten._to_copy.default and isinstance(args[0], nn.Parameter)
+                self.lives.append(life := Life(storage.nbytes(), moment, unit, is_cast=is_cast))
                 self._live[id(storage)] = life, weakref.ref(storage, functools.partial(self._free, id(storage)))
         if is_new or func._schema.is_mutable:
             # A lookup reads only the rows that it returns.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from potluck.blocks import find_blocks
+from potluck.blocks import find_blocks, is_layer_cache
 from potluck.patching import ForwardPatch
 
 
@@ -58,5 +58,4 @@ class _BuffersKept:
 
 def _without_cache(value: Any) -> Any:
     """Hugging Face models fill a cache for generation even in training, and a second run would add to it."""
-    is_cache = any(kind.__name__ == "Cache" and "transformers" in kind.__module__ for kind in type(value).__mro__)
-    return None if is_cache else value
+    return None if is_layer_cache(value) else value

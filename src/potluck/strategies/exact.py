@@ -12,7 +12,7 @@ from torch import Tensor
 from potluck import wire
 from potluck.group import Group, Meeting, Pending
 
-BUCKET_BYTES = 25 << 20
+_BUCKET_BYTES = 25 << 20
 
 
 def in_buckets(keys: Iterable[int], tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -22,7 +22,7 @@ def in_buckets(keys: Iterable[int], tensors: Sequence[Tensor]) -> list[list[int]
     for key in keys:
         tensor = tensors[key]
         bucket, size = filling.get(tensor.dtype, ([], 0))
-        if not bucket or size + tensor.nbytes > BUCKET_BYTES:
+        if not bucket or size + tensor.nbytes > _BUCKET_BYTES:
             bucket, size = [], 0
             buckets.append(bucket)
         bucket.append(key)

@@ -19,6 +19,7 @@ from potluck.hardware import memory, placement
 from potluck.strategies.divided import Divided
 from potluck.strategies.gathering import gathered_together
 from potluck.strategies.layout import Wishes
+from potluck.strategies.recast import recast_in_backward
 
 
 class Shard(Divided):
@@ -44,6 +45,7 @@ class Shard(Divided):
         scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
         placement.move_parameters(scalars, self.device, wishes.dtype)
         memory.count_as_on_device([*scalars, *model.buffers()])
+        recast_in_backward(model)
         replaced: dict[int, Tensor] = {}
         for name, module in gathered_together(model).items():
             replaced |= self._shard(name, module, scalars, wishes.dtype)

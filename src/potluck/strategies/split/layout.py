@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from potluck import pairwise, wire
+from potluck.blocks import is_layer_cache
 from potluck.errors import Notes, PotluckError
 from potluck.group import Group
 from potluck.hardware import memory, placement
@@ -151,9 +152,6 @@ class _Routed(ForwardPatch):
             return self._router.enter("a split model", self._router.operate, self.__wrapped__, args, kwargs)
         return self._router.enter("a split model", self._router.call, self._home, self.__wrapped__, args, kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ForwardPatch:
-        raise PotluckError("a split model cannot be copied. Copy it before run.prepare, and prepare the copy too.")
-
 
 class _Entrance(ForwardPatch):
     def __init__(self, module: nn.Module, router: Router) -> None:
@@ -162,7 +160,7 @@ class _Entrance(ForwardPatch):
 
     @torch._disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._router.is_entered and kwargs.get("past_key_values") is not None:
+        if not self._router.is_entered and any(map(is_layer_cache, (*args, *kwargs.values()))):
             raise PotluckError(
                 "each device of a split model has only its own layers' cache. Generate with use_cache=False, or "
                 "load run.state_dict(model) into a plain model."
@@ -173,6 +171,9 @@ class _Entrance(ForwardPatch):
 class _RefusesStateDict:
     def __init__(self, layout: Split) -> None:
         self._layout = layout
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise PotluckError("a split model cannot be copied or pickled. Copy it before run.prepare, or use run.save.")
 
     def __call__(self, *_: Any) -> None:
         if not self._layout._is_reading:

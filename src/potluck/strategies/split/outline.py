@@ -15,28 +15,24 @@ from potluck.tensor_bytes import dtype_name, dtype_named
 _PLAIN = (type(None), bool, int, float, str, bytes, *tree.ARRAYS[1:])
 
 
-def describe(result: Any, arguments: list[Any], describe_tensor: Callable[[Tensor], Any]) -> Any:
+def describe(item: Any, arguments: list[Any], describe_tensor: Callable[[Tensor], Any]) -> Any:
     """An object that was passed in, such as a cache, stands for each rank's own."""
-
-    def outline(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return "tensor", describe_tensor(item)
-        if isinstance(item, _PLAIN):
-            return "plain", item
-        if isinstance(item, torch.dtype):
-            return "dtype", dtype_name(item)
-        if (parts := tree.children(item)) is not None:
-            kind = type(item).__module__, type(item).__qualname__
-            return "container", (kind, [(key, outline(part)) for key, part in parts.items()])
-        for number, argument in enumerate(arguments):
-            if argument is item:
-                return "argument", number
-        raise PotluckError(
-            f"a layer of a split model returned a {type(item).__name__}, which the other ranks cannot rebuild. "
-            "Return tensors in tuples, lists, dicts or dataclasses, or use --strategy shard."
-        )
-
-    return outline(result)
+    if isinstance(item, Tensor):
+        return "tensor", describe_tensor(item)
+    if isinstance(item, _PLAIN):
+        return "plain", item
+    if isinstance(item, torch.dtype):
+        return "dtype", dtype_name(item)
+    if (parts := tree.children(item)) is not None:
+        kind = type(item).__module__, type(item).__qualname__
+        return "container", (kind, [(key, describe(part, arguments, describe_tensor)) for key, part in parts.items()])
+    for number, argument in enumerate(arguments):
+        if argument is item:
+            return "argument", number
+    raise PotluckError(
+        f"a layer of a split model returned a {type(item).__name__}, which the other ranks cannot rebuild. "
+        "Return tensors in tuples, lists, dicts or dataclasses, or use --strategy shard."
+    )
 
 
 def rebuild(outline: Any, arguments: list[Any], rebuild_tensor: Callable[[Any], Any]) -> Any:
