@@ -21,7 +21,7 @@ def is_layer_cache(value: object) -> bool:
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, in order, and each once. A stage that is little more than a list of blocks gives those blocks."""
+    """By name, in order, and each once. A stage that is only a list of blocks gives those blocks."""
     found: dict[nn.Module, str] = {}
 
     def visit(module: nn.Module, name: str, is_listed: bool) -> None:
@@ -37,9 +37,9 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """All its weights are in one list of like parts, which are themselves more than single layers."""
-    weighted = [child for child in module.children() if has_weights(child)]
-    if len(weighted) != 1 or not isinstance(weighted[0], _LISTS) or len(weighted[0]) < 2:
+    """It holds only a list of like parts, which are themselves more than single layers."""
+    children = list(module.children())
+    if len(children) != 1 or not isinstance(children[0], _LISTS) or len(children[0]) < 2:
         return False
-    parts = list(weighted[0])
+    parts = list(children[0])
     return len(set(map(type, parts))) == 1 and all(next(part.children(), None) is not None for part in parts)

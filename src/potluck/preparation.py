@@ -19,7 +19,7 @@ from potluck.hardware import placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
 from potluck.plain_model import uncompiled
 from potluck.savers.kit import fit_savers
-from potluck.savers.offload import offload
+from potluck.savers.offload import move_to_host, offload
 from potluck.step import Stepper
 from potluck.strategies import agreement
 from potluck.strategies.replicas import Replicas
@@ -75,9 +75,14 @@ class Preparer:
         """Take in what `add_param_group` brought since the optimizers were prepared."""
         for optimizer in self._optimizers:
             if self._unknown_in(optimizer) and self._strategy.layout.is_divided:
-                self._strategy.layout.rebind(optimizer)
+                self._rebind(optimizer)
             if new := self._unknown_in(optimizer):
                 self._add_loose_parameters(new)
+
+    def _rebind(self, optimizer: Optimizer) -> None:
+        self._strategy.layout.rebind(optimizer)
+        if self._terms.main.offload_optimizer:
+            move_to_host(optimizer, self._strategy.layout)
 
     def _unknown_in(self, optimizer: Optimizer) -> list[Tensor]:
         return [p for group in optimizer.param_groups for p in group["params"] if not self._strategy.knows(p)]
@@ -116,8 +121,10 @@ class Preparer:
         savers = self._terms.main, strategy.layout.name == "shard", lambda: self._belongings.updates, self._table.notes
         strategy.add_model(model, wishes, lambda: fit_savers(model, *savers))
         self._table.micro_batches.models.append(model)
+        if given is not model and strategy.layout.name == "split":
+            self._table.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
         for optimizer in self._optimizers if strategy.layout.is_divided else ():
-            strategy.layout.rebind(optimizer)
+            self._rebind(optimizer)
         if (self._autocast.dtype is not None or self._widened) and not any(map(AutocastForward.is_on, (given, model))):
             # Outside a compiled model, where the compiler need not trace it.
             AutocastForward(given, self._autocast, widen_inputs=self._widened)
@@ -128,7 +135,7 @@ class Preparer:
         self._optimizers.append(optimizer)
         self._strategy.optimizers.append(optimizer)
         self.adopt_new_parameters()
-        self._strategy.layout.rebind(optimizer)
+        self._rebind(optimizer)
         if self._terms.main.offload_optimizer:
             offload(optimizer, lambda: self._strategy.layout)
         if self._stepper.can_hold or self._table.group.size > 1:

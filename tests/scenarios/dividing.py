@@ -258,3 +258,23 @@ def optimizer_state_on_the_cpu(Run):
     moments = [state["exp_avg"] for state in optimizer.state.values()]
     assert moments and all(type(moment) is torch.Tensor and moment.is_cpu for moment in moments)
     return weights
+
+
+def packed_sequences_and_evaluation_first(Run):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(40, 3), nn.Linear(3, 1)
+            self.layers = nn.ModuleList([nn.GRU(3, 3), nn.GRU(3, 3)])
+
+        def forward(self, input_ids, attention_mask, **_):
+            x = nn.utils.rnn.pack_padded_sequence(self.embed(input_ids), attention_mask.sum(1), True, False)
+            for layer in self.layers:
+                x, last = layer(x)
+            return self.head(last[0])
+
+    run, model = Run(), Tagger()
+    model, loader = run.prepare(model, texts())
+    with torch.inference_mode():
+        before = [run.gather(model(**batch)) for batch in loader]
+    return before, fit(run, model, loader, lambda model, batch: model(**batch).square().mean(), epochs=1)

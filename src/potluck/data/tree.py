@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 ARRAYS = (Tensor, np.ndarray)
+#: These count as leaves. A packed sequence keeps its batch sizes on the CPU, so it must move itself.
+_WHOLE = (Tensor, PackedSequence)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -44,19 +46,19 @@ def rebuilt(node: Any, parts: dict[Any, Any]) -> Any:
     return twin
 
 
-def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
+def map_leaves(change: Callable[[Any], Any], node: Any, whole: tuple[type, ...] = _WHOLE) -> Any:
     """`node` with each leaf changed. A container in which nothing changes is returned as it is."""
-    parts = None if isinstance(node, Tensor | PackedSequence) else children(node)
+    parts = None if isinstance(node, whole) else children(node)
     if parts is None:
         return change(node)
-    changed = {key: map_leaves(change, part) for key, part in parts.items()}
+    changed = {key: map_leaves(change, part, whole) for key, part in parts.items()}
     return node if all(changed[key] is part for key, part in parts.items()) else rebuilt(node, changed)
 
 
-def leaves(node: Any) -> list[Any]:
+def leaves(node: Any, whole: tuple[type, ...] = _WHOLE) -> list[Any]:
     """In the order in which `map_leaves` meets them."""
-    parts = None if isinstance(node, Tensor | PackedSequence) else children(node)
-    return [node] if parts is None else [leaf for part in parts.values() for leaf in leaves(part)]
+    parts = None if isinstance(node, whole) else children(node)
+    return [node] if parts is None else [leaf for part in parts.values() for leaf in leaves(part, whole)]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -90,6 +90,13 @@ def _first_batch(loaders: Sequence[DataLoader[Any]]) -> tuple[Any, int] | None:
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         if size and not isinstance(loader.dataset, IterableDataset):
             size = min(size, len(loader.dataset))  # type: ignore[arg-type]
+            # In a worker if the script's loader has any: a data set may open files that must not be inherited.
+            options = {
+                name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "multiprocessing_context")
+            }
+            once = DataLoader(
+                loader.dataset, size, sampler=range(size), num_workers=min(loader.num_workers, 1), **options
+            )
             with on_the_host(), randomness.set_aside():
-                return loader.collate_fn([loader.dataset[index] for index in range(size)]), size
+                return next(iter(once)), size
     return None

@@ -42,10 +42,13 @@ def offload(optimizer: Optimizer, layout: Callable[[], Layout]) -> None:
                     local(parameter).detach().copy_(twin.detach())
         return result
 
+    gates.wrap_step(optimizer, step)
+
+
+def move_to_host(optimizer: Optimizer, layout: Layout) -> None:
     with on_the_host():
         for state in optimizer.state.values():
-            state.update({key: layout().local(part).cpu() for key, part in state.items() if isinstance(part, Tensor)})
-    gates.wrap_step(optimizer, step)
+            state.update({key: layout.local(part).cpu() for key, part in state.items() if isinstance(part, Tensor)})
 
 
 def load_on_host(optimizer: Optimizer, state: dict[str, Any]) -> None:

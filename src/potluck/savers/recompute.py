@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from potluck.blocks import find_blocks, is_layer_cache
+from potluck.data import tree
 from potluck.patching import ForwardPatch
 
 
@@ -30,8 +31,9 @@ class _Recomputed(ForwardPatch):
         args = tuple(map(_without_cache, args))
         kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
         return checkpoint(
-            lambda *inputs: self.__wrapped__(*inputs, **kwargs),
-            *args,
+            lambda *_: self.__wrapped__(*args, **kwargs),
+            # From these it learns which device's dropout to repeat.
+            *(leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)),
             use_reentrant=False,
             context_fn=lambda: (contextlib.nullcontext(), _BuffersKept(self.module)),
         )

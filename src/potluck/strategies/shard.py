@@ -78,6 +78,7 @@ class Shard(Divided):
             if hasattr(module, "set_reduce_scatter_unused_params"):
                 module.set_reduce_scatter_unused_params(True, recurse=False)
             self._watch_use(module, news)
+            _gather_first_outside_inference(module)
         return {id(old): news[key] for key, old in olds.items()}
 
     def _watch_use(self, module: nn.Module, shards: dict[str, Tensor]) -> None:
@@ -190,6 +191,18 @@ class _Exchange:
             # Not multiplied by zero: the mean of nothing is NaN.
             input_tensor.zero_()
         pairwise.reduce_scatter(team, output_tensor, input_tensor.view(team.size, -1))
+
+
+def _gather_first_outside_inference(module: Any) -> None:
+    """FSDP keeps the tensors of its first gather, and could never train with ones made under `inference_mode`."""
+
+    def gather(*_: Any) -> None:
+        hook.remove()
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                module.unshard()
+
+    hook = module.register_forward_pre_hook(gather, prepend=True)
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:

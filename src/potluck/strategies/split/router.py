@@ -6,6 +6,7 @@ model returns them.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,9 @@ from potluck.tensor_bytes import dtype_name, dtype_named
 _WIDE = 4096
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or"))}
 
+_leaves = functools.partial(tree.leaves, whole=(Tensor,))
+_map_leaves = functools.partial(tree.map_leaves, whole=(Tensor,))
+
 
 class Remote(StandIn):
     router: "Router"
@@ -40,7 +44,7 @@ class Remote(StandIn):
 
     @classmethod
     def compute(cls, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        router = next(leaf.router for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Remote))
+        router = next(leaf.router for leaf in _leaves((args, kwargs)) if isinstance(leaf, Remote))
         return router.enter(f"{name_of(function)} of a split model's output", router.operate, function, args, kwargs)
 
 
@@ -82,14 +86,19 @@ class Router:
         try:
             with _WeightsInUse(self):
                 result = work(*arguments)
-            return tree.map_leaves(self._hand_out, result)
+            return _map_leaves(self._hand_out, result)
         finally:
             self._links = None
 
     def operate(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """A call that has no home of its own."""
         with self._unwatched():
-            placed = [leaf for leaf in tree.leaves((args, kwargs)) if self._home_of(leaf) is not None]
+            placed = [leaf for leaf in _leaves((args, kwargs)) if self._home_of(leaf) is not None]
+            if self._is_computing and any(isinstance(leaf, Remote) for leaf in placed):
+                raise PotluckError(
+                    "a layer of a split model uses another layer's result that it was not given as an argument. "
+                    "Pass it as a tensor, or in a tuple, list, dict or dataclass; or use --strategy shard."
+                )
             if not placed or self._is_computing:
                 return function(*args, **kwargs)
             name = name_of(function)
@@ -97,7 +106,7 @@ class Router:
             home = self._home_of(kwargs.get("out", args[0]) if is_in_place else max(placed, key=Tensor.numel))
             if home is None:
                 # It writes into a tensor that every rank has.
-                args, kwargs = tree.map_leaves(self._to_all, (args, kwargs))
+                args, kwargs = _map_leaves(self._to_all, (args, kwargs))
                 return function(*args, **kwargs)
         return self.call(home, function, args, kwargs)
 
@@ -107,8 +116,8 @@ class Router:
         with self._unwatched():
             if _is_in_backward():
                 return self._recompute(home, function, args, kwargs)
-            args, kwargs = tree.map_leaves(self._enlist, (args, kwargs))
-            given = tree.leaves((args, kwargs))
+            args, kwargs = _map_leaves(self._enlist, (args, kwargs))
+            given = _leaves((args, kwargs))
             for leaf in given:
                 if isinstance(leaf, Remote) and home not in leaf.holders:
                     self._bring(leaf, home)
@@ -122,9 +131,9 @@ class Router:
             return outline.rebuild(shape, given, lambda detail: self._result(detail, home, given, values))
 
     def _compute(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], values: list[Tensor]) -> bytes:
-        remotes = [number for number, leaf in enumerate(tree.leaves((args, kwargs))) if isinstance(leaf, Remote)]
-        args, kwargs = tree.map_leaves(_own, (args, kwargs))
-        given, generators = tree.leaves((args, kwargs)), self._generators()
+        remotes = [number for number, leaf in enumerate(_leaves((args, kwargs))) if isinstance(leaf, Remote)]
+        args, kwargs = _map_leaves(_own, (args, kwargs))
+        given, generators = _leaves((args, kwargs)), self._generators()
         before = [_version_of(given[number]) for number in remotes]
         result = self._run(function, args, kwargs)
 
@@ -150,13 +159,13 @@ class Router:
 
     def _recompute(self, home: int, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Activation checkpointing calls a unit again in backward, on its own rank alone."""
-        remotes = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Remote)]
+        remotes = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, Remote)]
         if home != self._team.rank or any(home not in remote.holders for remote in remotes):
             raise PotluckError(
                 "the model's activation checkpointing spans layers on different devices. "
                 "Turn it off, and use --activation-checkpointing, which works block by block."
             )
-        return self._run(function, *tree.map_leaves(_own, (args, kwargs)))
+        return self._run(function, *_map_leaves(_own, (args, kwargs)))
 
     def _result(self, detail: Any, home: int, given: list[Any], values: list[Tensor]) -> Any:
         number, same, shape, dtype, is_on_cpu, trains = detail
