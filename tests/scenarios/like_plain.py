@@ -92,6 +92,15 @@ def case_03_evaluation_inside_an_epoch(Run):
     return run.state_dict(model)
 
 
+def a_gradient_penalty_through_batch_norm(Run):
+    def penalised(model, batch):
+        x = batch[0].requires_grad_()
+        (slopes,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slopes.square().mean()
+
+    return fit(Run(), mlp(nn.BatchNorm1d(6)), batches(32, 16), penalised, epochs=1)
+
+
 def case_05_schedule_ends_on_time(Run):
     run, model = Run(), mlp()
     model, optimizer, loader = run.prepare(model, sgd(model), batches(400, 4))

@@ -33,6 +33,49 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradient, context.group), None
 
 
+class _Moments(torch.autograd.Function):
+    """Each channel's variance and mean. It and `_Affine` keep only the input for backward, as torch's kernel does."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor) -> tuple[Tensor, Tensor]:
+        variance, mean = torch.var_mean(_widened(input), _across(input), correction=0)
+        context.save_for_backward(input, mean)
+        return variance, mean
+
+    @staticmethod
+    def backward(context: Any, of_variance: Tensor, of_mean: Tensor) -> Tensor:
+        input, mean = context.saved_tensors
+        count = input.numel() // len(mean)
+        slope, level = _along(input, 2 * of_variance / count), _along(input, of_mean / count)
+        return torch.addcmul(level, input - _along(input, mean), slope).to(input.dtype)
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        context.save_for_backward(input, mean, scale)
+        return (input - _along(input, mean)).mul_(_along(input, scale)).add_(_along(input, shift)).to(input.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        input, mean, scale = context.saved_tensors
+        of_scale = ((input - _along(input, mean)) * gradient).sum(_across(input))
+        of_shift = gradient.sum(_across(input), dtype=scale.dtype)
+        return (gradient * _along(input, scale)).to(input.dtype), -of_shift * scale, of_scale, of_shift
+
+
+def _widened(input: Tensor) -> Tensor:
+    return input.to(torch.promote_types(input.dtype, torch.float32))
+
+
+def _across(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def _along(input: Tensor, per_channel: Tensor) -> Tensor:
+    return per_channel.view(-1, *[1] * (input.dim() - 2))
+
+
 class SharedBatchNorm(ForwardPatch):
     """Joins the shares' statistics. With a group of one it keeps them per share, and allows a share of one sample."""
 
@@ -54,23 +97,20 @@ class SharedBatchNorm(ForwardPatch):
         if self.group.size == 1 and count > 1:
             return nn.BatchNorm1d.forward(norm, input)
         norm._check_input_dim(input)
-        values = input.to(torch.promote_types(input.dtype, torch.float32))
-        total, mean, variance = self._statistics(values, count)
+        total, mean, variance = self._statistics(input, count)
         if norm.training and norm.track_running_stats:
             _update_running(norm, total, mean.detach(), variance.detach())
         scale = torch.rsqrt(variance + norm.eps)
         scale = scale if norm.weight is None else scale * norm.weight
-        per_channel = (-1, *[1] * (input.dim() - 2))
-        output = (values - mean.view(per_channel)) * scale.view(per_channel)
-        return (output if norm.bias is None else output + norm.bias.view(per_channel)).to(input.dtype)
+        output: Tensor = _Affine.apply(input, mean, scale, torch.zeros_like(mean) if norm.bias is None else norm.bias)
+        return output
 
-    def _statistics(self, values: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
-        dimensions = [0, *range(2, values.dim())]
+    def _statistics(self, input: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
         if count:
-            variance, mean = torch.var_mean(values, dimensions, correction=0)
+            variance, mean = _Moments.apply(input)
         else:
             # Still part of the graph, so that this rank joins the exchange in backward.
-            variance = mean = values[:0].sum(dimensions)
+            variance = mean = _widened(input[:0]).sum(_across(input))
         row = torch.stack([torch.full_like(mean, count), mean, variance])
         rows = [row if rank == self.group.rank else torch.zeros_like(row) for rank in range(self.group.size)]
         counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.group).unbind(1)
