@@ -3,6 +3,8 @@
 python dev.py demo [--pool]          in .venv-demo
 python dev.py test [PYTEST ARGS]     in .venv-dev
 python dev.py lint                   in .venv-dev: ruff on everything, mypy on src
+
+The tests on XLA have a script of their own, tests/xla/run.sh.
 """
 
 import hashlib

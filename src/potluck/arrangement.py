@@ -78,7 +78,9 @@ class Arranger:
         group, notes, main = self._table.group, self._table.notes, self._terms.main
         copies = main.replicas or 1
         if name == "replicate" or copies == group.size:
-            if says and name != "replicate":
+            if says and name != "replicate" and self._table.device.type == "xla":
+                notes.once(f"strategy {name} is set aside: on a TPU, every chip holds the whole model.")
+            elif says and name != "replicate":
                 fix = "Add devices" if group.size == 1 else "Lower --replicas"
                 notes.once(
                     f"strategy {name} has one device to a copy, which holds the whole model. {fix} to divide it."

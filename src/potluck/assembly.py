@@ -68,9 +68,12 @@ class Assembly:
         stopwatch = Stopwatch(self.cursor, group.usage, device, headroom, roster.follows_speed or group.direct is None)
         steering = Steering(group, roster, stopwatch, proportions, terms.sync, notes)
         self.micro_batches = pieces = MicroBatches(main.micro_batches or 1)
-        table = Table(group, device, proportions, self.cursor, self.course, notes, terms.accumulate > 1, pieces)
+        layout = self._first_layout()
+        table = Table(
+            group, device, proportions, self.cursor, self.course, notes, terms.accumulate > 1, pieces, layout.feed
+        )
         self.autocast = Autocast(device, terms.precision)
-        self.replicas = Replicas(Layout(group, device), steering, self.cursor, notes, halt)
+        self.replicas = Replicas(layout, steering, self.cursor, notes, halt)
         arranger = Arranger(table, terms, roster, steering, self.replicas)
         self.stepper = Stepper(
             self.replicas,
@@ -127,6 +130,15 @@ class Assembly:
             )
         if place.memory is not None:
             memory.cap(device, place.memory, notes)
+
+    def _first_layout(self) -> Layout:
+        if self.device.type != "xla":
+            return Layout(self.group, self.device)
+        from potluck.strategies.xla import Xla
+
+        # First, so that a checkpoint finds the step computed.
+        self.cursor.watchers.append(layout := Xla(self.group, self.device, self.cursor, self.notes))
+        return layout
 
     def begin_training(self) -> None:
         """At the first backward, and the first after a load."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.errors import SettingError
+from potluck.text import decode
 
 FILE_NAME = "potluck.toml"
 PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
@@ -154,16 +155,18 @@ def as_flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def read_file() -> dict[str, Any]:
-    """The settings in the working folder's potluck.toml, if it has one."""
+def read_unchecked() -> dict[str, Any]:
     try:
-        raw = Path(FILE_NAME).read_bytes()
-        values = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(decode(Path(FILE_NAME).read_bytes()))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
         raise SettingError(f"cannot read {FILE_NAME}: {error}. Correct the file or remove it.") from None
-    return checked(values, lambda key: f"{key} in {FILE_NAME}")
+
+
+def read_file() -> dict[str, Any]:
+    """The settings in the working folder's potluck.toml, if it has one."""
+    return checked(read_unchecked(), lambda key: f"{key} in {FILE_NAME}")
 
 
 def resolve(command_line: Mapping[str, Any], code: Mapping[str, Any]) -> tuple[Settings, list[str]]:

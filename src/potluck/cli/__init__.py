@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import potluck
-from potluck.cli import check, demo, host, join, launch, plan, relay
+from potluck.cli import check, config, demo, doctor, host, join, launch, plan, relay
 from potluck.errors import PotluckError, say
 from potluck.launch.supervisor import RunStoppedError
 
@@ -25,6 +25,8 @@ app.command(context_settings=_RUNS_A_SCRIPT)(host.host)
 app.command(context_settings=_RUNS_A_SCRIPT)(join.join)
 app.command(context_settings=_RUNS_A_SCRIPT)(check.check)
 app.command()(plan.plan)
+app.command()(doctor.doctor)
+app.command()(config.config)
 app.command()(relay.relay)
 app.command()(demo.demo)
 

@@ -1,7 +1,7 @@
 """The prepared loader: the user's DataLoader, yielding this rank's share of each batch, on the device."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck import wire
-from potluck.data import lanes, micro, randomness, streams, tree
+from potluck.data import lanes, micro, randomness, streams
 from potluck.data.course import Course
 from potluck.data.cursor import Bookmark, Cursor, Pass
 from potluck.data.dealer import Deal, Dealer
@@ -32,6 +32,8 @@ class Table:
     #: Accumulation must know which batch is the last before the loop asks for another.
     marks_last: bool
     micro_batches: micro.MicroBatches
+    #: Puts a batch on the device.
+    feed: Callable[[Any, Pass], Any]
 
 
 def read_ahead(loader: DataLoader[Any]) -> int:
@@ -189,9 +191,9 @@ class PreparedLoader(DataLoader[Any]):
                 cursor.advance(loop, share)
                 if table.micro_batches.count > 1:
                     for piece in table.micro_batches.cut(batch, loop):
-                        yield tree.to_device(piece, table.device) if moves else piece
+                        yield table.feed(piece, loop) if moves else piece
                 else:
-                    yield tree.to_device(batch, table.device) if moves else batch
+                    yield table.feed(batch, loop) if moves else batch
                 loop.batch_is_spent = True
                 if self._slicer is not None:
                     self._update_slicer(self._slicer, loop)

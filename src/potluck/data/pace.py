@@ -6,6 +6,7 @@ import torch
 
 from potluck.data.cursor import Cursor, Pass, Watcher
 from potluck.group import Usage
+from potluck.hardware.module import module_of
 
 
 class Pace(Watcher):
@@ -28,7 +29,7 @@ class Pace(Watcher):
         if not self._cursor.open:
             self._mark = self._working_time()
             return
-        torch.get_device_module(self._device).synchronize()
+        module_of(self._device).synchronize()
         now = self._working_time()
         owed = max(0.0, now - self._mark) * self._extra
         time.sleep(owed)

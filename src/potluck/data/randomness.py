@@ -14,6 +14,7 @@ import torch
 
 from potluck import wire
 from potluck.group import Group
+from potluck.hardware.module import module_of
 
 
 def adopt_main_generator(group: Group, label: str) -> None:
@@ -37,14 +38,14 @@ def set_states(states: list[Any]) -> None:
 
 
 def capture_rank(device: torch.device) -> dict[str, Any]:
-    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    own = None if device.type == "cpu" else module_of(device).get_rng_state(device)
     return {"global": get_states(), "device": device.type, "on_device": own}
 
 
 def restore_rank(saved: dict[str, Any], device: torch.device) -> None:
     set_states(saved["global"])
     if saved["on_device"] is not None and saved["device"] == device.type:
-        torch.get_device_module(device).set_rng_state(saved["on_device"], device)
+        module_of(device).set_rng_state(saved["on_device"], device)
 
 
 def restore_ranks(saved: list[dict[str, Any]], group: Group, device: torch.device, in_pass: bool) -> None:

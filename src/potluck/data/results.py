@@ -47,6 +47,8 @@ def mean(value: Any, weight: float, group: Group) -> Any:
 
 
 def gather(results: Any, share: Share | None, group: Group, pad: float | None) -> Any:
+    if share is not None and share.padding:
+        results = tree.slice_samples(results, share.size + share.padding, slice(share.size))
     if group.size == 1:
         parts = [results]
     else:

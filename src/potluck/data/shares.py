@@ -43,6 +43,8 @@ class Share:
     #: Under micro-batches: whether this is its batch's first piece, and its last.
     begins_batch: bool = True
     ends_batch: bool = True
+    #: On XLA: the copies that follow the samples, to keep the batch's shape.
+    padding: int = 0
 
     @property
     def size(self) -> int:

@@ -1,26 +1,44 @@
 """Picks this process's device and reads what it can do."""
 
+import importlib.util
+import platform
 import shutil
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from potluck.diagnosis.facts import Finding
+from potluck.diagnosis.probe import describe_torch
+from potluck.diagnosis.rules import diagnose
+from potluck.diagnosis.system import system_facts
 from potluck.errors import Notes
+from potluck.hardware import tpu
 from potluck.hardware.precision import DeviceFacts
 from potluck.place import Place
+
+_NO_CODE_FOR_THE_CARD = ("gpu-not-in-build", "rocm-target-missing")
 
 
 def claim_device(place: Place, notes: Notes) -> torch.device:
     """This rank's device, made the current one."""
+    if not place.cpu and tpu.is_wanted():
+        return torch.device(tpu.start(place.world_size))
     accelerator = None if place.cpu else torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         if not place.cpu and _has_idle_gpu():
-            notes.once(_explain_idle_gpu())
+            _say_what_is_wrong(
+                "running on the CPU.", notes, lambda f: f.severity == "error" or "driver" in f.code, True
+            )
         return torch.device("cpu")
     module = torch.get_device_module(accelerator)
     count = module.device_count()
     index = 0 if place.virtual else place.local_rank % count
     if hasattr(module, "set_device"):
         module.set_device(index)
+    if accelerator.type == "cuda" and place.local_rank == 0:
+        _say_what_is_wrong("this will fail.", notes, lambda f: f.code in _NO_CODE_FOR_THE_CARD, asks_driver=False)
     return torch.device(accelerator.type, index)
 
 
@@ -32,6 +50,8 @@ def describe(device: torch.device) -> DeviceFacts:
         if torch.version.hip:
             return DeviceFacts("rocm", card.name, architecture=card.gcnArchName.split(":")[0])
         return DeviceFacts("cuda", card.name, capability=(card.major, card.minor))
+    if device.type == "xla":
+        return DeviceFacts("xla", "the TPU", native_bf16=True)
     if device.type == "mps":
         recent = torch.backends.mps.is_macos_or_newer(14, 0)
         return DeviceFacts("mps", "the Apple GPU", native_bf16=recent, native_fp16=True)
@@ -61,13 +81,14 @@ def _has_idle_gpu() -> bool:
     return shutil.which("nvidia-smi") is not None and not torch.cuda.is_available()
 
 
-def _explain_idle_gpu() -> str:
-    if torch.version.cuda is None:
-        return (
-            f"running on the CPU: this machine has an NVIDIA driver, but torch {torch.__version__} is a CPU build. "
-            "Install a CUDA build from https://pytorch.org/get-started/locally/"
-        )
-    return (
-        f"running on the CPU: torch is built for CUDA {torch.version.cuda} but sees no GPU. "
-        "Check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists the card with a driver for that CUDA version."
-    )
+def _say_what_is_wrong(opening: str, notes: Notes, wanted: Callable[[Finding], bool], asks_driver: bool) -> None:
+    """By `potluck doctor`'s rules. Asking the driver takes a moment, so a GPU that torch sees is spared that."""
+    known: dict[str, Any] = system_facts() if asks_driver else {"os": sys.platform}
+    known |= {"python": platform.python_version(), "executable": sys.executable, "torch": describe_torch(torch)}
+    known["gpus"] = known.get("gpus") or known["torch"].get("devices", [])
+    known["packages"] = {name: "" for name in ("torchvision", "torchaudio") if importlib.util.find_spec(name)}
+    finding = next(filter(wanted, diagnose(known)), None)
+    if finding is not None and not asks_driver:
+        _say_what_is_wrong(opening, notes, wanted, asks_driver=True)
+    elif finding is not None:
+        notes.once(f"{opening} {finding.as_line()} (`potluck doctor` says more)")

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from potluck.errors import Notes, as_size
+from potluck.hardware.module import module_of
 
 
 class CpuCap(TorchDispatchMode):
@@ -93,7 +94,7 @@ def cap(device: torch.device, limit: int, notes: Notes) -> None:
         if _cpu_cap() is None:
             CpuCap(limit).__enter__()
         return
-    module = torch.get_device_module(device)
+    module = module_of(device)
     if not hasattr(module, "set_per_process_memory_fraction"):
         notes.once(f"--memory is not applied: this PyTorch cannot cap {device.type} memory. Rehearse with --cpu.")
         return
@@ -130,7 +131,7 @@ def used_bytes(device: torch.device) -> int:
         return mode.used
     if device.type == "mps":
         return torch.mps.current_allocated_memory()
-    module = torch.get_device_module(device)
+    module = module_of(device)
     if device.type != "cpu" and hasattr(module, "memory_allocated"):
         return int(module.memory_allocated(device))
     return int(psutil.Process().memory_info().rss)
@@ -143,7 +144,7 @@ def peak_bytes(device: torch.device) -> int:
     if device.type == "mps":
         # It keeps no peak, but holds on to what it has once needed.
         return torch.mps.driver_allocated_memory()
-    module = torch.get_device_module(device)
+    module = module_of(device)
     if device.type != "cpu" and hasattr(module, "max_memory_allocated"):
         return int(module.max_memory_allocated(device))
     if sys.platform == "win32":

@@ -26,6 +26,12 @@ class DeviceFacts:
 class Choice:
     precision: str
     note: str | None = None
+    #: Why not what was asked for.
+    obstacle: str | None = None
+
+
+def can_give_nan_in_fp16(card_name: str) -> bool:
+    return bool(_TURING_WITHOUT_TENSOR_CORES.search(card_name))
 
 
 def _why_not_bf16(device: DeviceFacts) -> str | None:
@@ -45,7 +51,7 @@ def _why_not_fp16(device: DeviceFacts) -> str | None:
             return "this PyTorch cannot use the machine's GPU, and fp16 is slow on a CPU"
         return "fp16 is slow on a CPU"
     if device.kind == "cuda":
-        if _TURING_WITHOUT_TENSOR_CORES.search(device.name):
+        if can_give_nan_in_fp16(device.name):
             return "it has no tensor cores and can give NaN in fp16"
         # The P100 is the one card before Volta with fast fp16.
         fast = device.capability >= (7, 0) or device.capability == (6, 0)
@@ -71,4 +77,5 @@ def choose(requested: str, device: DeviceFacts) -> Choice:
         best,
         f"running {best} instead of {requested} on {device.name}: {obstacle}. "
         f"Ask for precision auto to get the best per device, or {requested}-forced to insist.",
+        obstacle,
     )

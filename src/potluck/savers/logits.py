@@ -52,7 +52,7 @@ class _Promise:
         self.weight: Any = head.module.weight
         self.bias: Any = head.module.bias
         self.dtype = product_dtype(hidden)
-        self.trains: bool = torch.is_grad_enabled() and (hidden.requires_grad or self.weight.requires_grad)
+        self.trains = torch.is_grad_enabled() and bool(hidden.requires_grad or self.weight.requires_grad)
         self._updates = head.updates()
 
     def as_when_made(self, hidden: Tensor) -> torch.autocast:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from potluck.data import tree
+from potluck.data.cursor import Pass
 from potluck.group import Group
 from potluck.hardware import memory, placement
 from potluck.plain_model import load_weights, weights_of
@@ -53,6 +55,13 @@ class Layout:
     def rebind(self, optimizer: Optimizer) -> None:
         """Have an optimizer follow its parameters to where they are now."""
         placement.move_state(optimizer)
+
+    def feed(self, batch: Any, loop: Pass) -> Any:
+        return tree.to_device(batch, self.device)
+
+    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+        """What to run backward on, where a batch may hold more than its share."""
+        return loss
 
     def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
         run_backward()

@@ -32,7 +32,7 @@ class _Recast(ForwardPatch):
             return (tensor.shape, tensor.stride(), tensor.storage_offset()) if is_weight else tensor.detach()
 
         def unpack(packed: Any) -> Tensor:
-            return packed if isinstance(packed, Tensor) else weight.detach().to(dtype).as_strided(*packed)  # type: ignore[no-any-return]
+            return packed if isinstance(packed, Tensor) else weight.detach().to(dtype).as_strided(*packed)
 
         try:
             # Activation checkpointing has hooks of its own, and keeps nothing.

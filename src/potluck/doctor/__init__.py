@@ -1,0 +1,1 @@
+"""`potluck doctor`: collects a machine's facts, and reports what the rules make of them."""

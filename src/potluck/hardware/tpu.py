@@ -1,0 +1,38 @@
+"""Finds out whether to train through torch_xla, without importing it."""
+
+import glob
+import importlib.util
+import os
+
+from potluck.errors import PotluckError
+
+
+def is_wanted() -> bool:
+    """PJRT_DEVICE names XLA's kind of device. Without it, a TPU is known by its library and its device files."""
+    if os.environ.get("PJRT_DEVICE"):
+        return importlib.util.find_spec("torch_xla") is not None or os.environ["PJRT_DEVICE"] == "TPU"
+    has_chips = bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+    return has_chips and all(map(importlib.util.find_spec, ("libtpu", "torch_xla")))
+
+
+def start(world_size: int) -> str:
+    """The device that stands for all of XLA's."""
+    if world_size > 1:
+        raise PotluckError(
+            f"one process drives all of a TPU's chips, and this run has {world_size} ranks. Start it without "
+            "--devices and --virtual, and outside a pool; or pass --cpu."
+        )
+    try:
+        import torch
+        import torch_xla
+        import torch_xla.runtime
+    except ImportError as error:
+        raise PotluckError(
+            f"a TPU needs the torch_xla that goes with this torch ({str(error).splitlines()[0]}). "
+            'Run `pip install "torch_xla[tpu]"`, and `potluck doctor` if that fails; or pass --cpu.'
+        ) from None
+    if not torch_xla.runtime.is_spmd():
+        torch_xla.runtime.use_spmd()
+    # Autograd starts its threads at a process's first backward, and has none for XLA if that came before this import.
+    torch.autograd.set_multithreading_enabled(False)
+    return str(torch_xla.device())
