@@ -164,3 +164,12 @@ def test_config_names_a_mistake_and_leaves_the_file(shell, text, words):
     Path("potluck.toml").write_text(text)
     assert words in shell.potluck("config", "--default").error()
     assert Path("potluck.toml").read_text() == text
+
+
+def test_xla_is_used_only_when_asked_for(monkeypatch):
+    monkeypatch.setenv("PJRT_DEVICE", "CPU")
+    assert potluck.Run().device.type == "cpu"
+    monkeypatch.setenv("PJRT_DEVICE", "TPU")
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    with pytest.raises(potluck.PotluckError, match=r"pip install .torch_xla\[tpu\]"):
+        potluck.Run()

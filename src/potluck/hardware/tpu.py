@@ -9,8 +9,9 @@ from potluck.errors import PotluckError
 
 def is_wanted() -> bool:
     """PJRT_DEVICE names XLA's kind of device. Without it, a TPU is known by its library and its device files."""
-    if os.environ.get("PJRT_DEVICE"):
-        return importlib.util.find_spec("torch_xla") is not None or os.environ["PJRT_DEVICE"] == "TPU"
+    if kind := os.environ.get("PJRT_DEVICE"):
+        # Merely importing torch_xla, as transformers may, sets it to CPU. That must not take a GPU away.
+        return kind == "TPU" or (kind == "CPU" and "CPU_NUM_DEVICES" in os.environ)
     has_chips = bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
     return has_chips and all(map(importlib.util.find_spec, ("libtpu", "torch_xla")))
 
