@@ -137,7 +137,7 @@ class Stepper:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
             raise SettingError(f"the loss {what}; run.backward needs a tensor with one value, such as loss.mean().")
-        share, loss = self._enter_batch(), self._strategy.layout.weigh(loss, count)
+        loss, share = self._strategy.layout.weigh(loss, count), self._enter_batch()
         weight, self.last_count = weight_of(share, count), count
         if self._has_restored_gradients:
             self._place_restored_gradients()

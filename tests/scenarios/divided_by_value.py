@@ -77,6 +77,8 @@ def misuse_is_explained(Run):
     with pytest.raises(PotluckError, match="LBFGS needs all weights"):
         run.prepare(torch.optim.LBFGS(model.parameters()))
     if not is_split(Run):
+        with pytest.raises(PotluckError, match="use the optimizer's weight_decay"):
+            run.backward(model(torch.ones(1, 4)).sum() + model[0].weight.square().sum())
         model(torch.ones(1, 4)).sum().backward()
         with pytest.raises(PotluckError, match=r"Call run\.backward"):
             optimizer.step()

@@ -12,7 +12,7 @@ import potluck
 from potluck.errors import printable, say
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 2
+PROTOCOL = 3
 _OLDEST_TORCH = (2, 9)
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.

@@ -60,7 +60,7 @@ class Layout:
         return tree.to_device(batch, self.device)
 
     def weigh(self, loss: Tensor, count: Any) -> Tensor:
-        """What to run backward on, where a batch may hold more than its share."""
+        """What to run backward on, given the script's loss."""
         return loss
 
     def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:

@@ -104,6 +104,14 @@ class Shard(Divided):
         self._used.add(id(parameter))
         return super().own_gradient(parameter, whole)
 
+    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+        if isinstance(loss, DTensor):
+            raise PotluckError(
+                "this loss uses sharded weights outside the model's forward, so each rank would count only its own "
+                "part. For a penalty on the weights, use the optimizer's weight_decay, or --strategy replicate."
+            )
+        return loss
+
     def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
         self.contributes = contributes
         try:
