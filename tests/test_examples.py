@@ -1,6 +1,8 @@
 import difflib
 import itertools
 import re
+import runpy
+import sys
 
 import pytest
 import torch
@@ -61,7 +63,7 @@ def test_finetuning_passes_the_check(shell, tiny_task):
 
 
 @pytest.mark.parametrize("options", [("--strategy", "shard"), ("--strategy", "split", "--fused-loss")])
-def test_a_divided_language_model_learns_and_opens(shell, options):
+def test_a_divided_language_model_learns_as_a_whole_one_does(shell, monkeypatch, options):
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS["fruit"]]
     transformers.BertTokenizer(vocab={word: n for n, word in enumerate(vocabulary)}).save_pretrained("tiny")
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
@@ -69,8 +71,16 @@ def test_a_divided_language_model_learns_and_opens(shell, options):
     config = transformers.LlamaConfig(vocab_size=len(vocabulary), tie_word_embeddings=True, **sizes)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("tiny")
     (shell.folder / "text.txt").write_bytes(("apple pear plum\r\n" * 300).encode("utf-16"))
-    arguments = "--model", "tiny", "--text", "text.txt", "--length", 8, "--lr", 0.01, "--steps", 28, "--out", "out"
-    shell.potluck("launch", "--cpu", "--virtual", 2, *options, EXAMPLES / "finetune_lm.py", *arguments).succeeds()
-    model = transformers.AutoModelForCausalLM.from_pretrained("out")
-    assert model.lm_head.weight.dtype == torch.float32
-    assert model(torch.tensor([[5, 6, 7]])).logits.argmax(-1).tolist() == [[6, 7, 5]]
+    script = EXAMPLES / "finetune_lm.py"
+    command = script, "--model", "tiny", "--text", "text.txt", "--length", 8, "--lr", 0.01, "--steps", 8, "--out"
+    shell.potluck("launch", "--cpu", "--virtual", 2, *options, *command, "divided").succeeds()
+    monkeypatch.setattr(sys, "argv", [*map(str, command), "whole"])
+    runpy.run_path(str(script), run_name="__main__")
+    text = torch.tensor([[5, 6, 7, 5]])
+    before, whole, divided = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(text, labels=text)
+        for folder in ("tiny", "whole", "divided")
+    )
+    torch.testing.assert_close(divided.logits, whole.logits, atol=1e-3, rtol=0)
+    assert divided.logits.dtype == torch.float32
+    assert divided.loss < 0.7 * before.loss
