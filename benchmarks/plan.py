@@ -5,14 +5,10 @@ time     seconds a step on this machine, which must be otherwise idle
 """
 
 import argparse
-import contextlib
-import io
 import json
 import subprocess
 import sys
 from pathlib import Path
-
-from potluck.cli import app
 
 STEPS = Path(__file__).resolve().parent / "workloads" / "real_steps.py"
 TEXTS, IMAGES = ["2x64", "12x48", "2x384"], ["4x224", "16x128", "32x64"]
@@ -28,14 +24,17 @@ ARRANGEMENTS = [(1, "replicate"), (2, "replicate"), (2, "shard"), (2, "split")]
 def planned(model: str, shape: str, *options: object) -> dict:
     batch, length = shape.split("x")
     words = ["plan", model, "--task", MODELS[model][0], "--batch", batch, "--length", length, "--json", *options]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        app(list(map(str, words)), standalone_mode=False)
-    return json.loads(printed.getvalue())["options"][0]
+    return printed_by("-m", "potluck", *words)["options"][0]
 
 
 def measured(model: str, steps: int, shapes: list[str], *launcher: object) -> dict:
-    command = [sys.executable, *launcher, STEPS, model, MODELS[model][0], steps, *shapes]
-    return json.loads(subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE).stdout)
+    return printed_by(*launcher, STEPS, model, MODELS[model][0], steps, *shapes)
+
+
+def printed_by(*arguments: object) -> dict:
+    """In a fresh process, since one whose heap has grown takes fewer page faults."""
+    command = [sys.executable, *map(str, arguments)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def memory(model: str, extra: list[str]) -> None:
@@ -54,7 +53,7 @@ def memory(model: str, extra: list[str]) -> None:
 
 def time(model: str, extra: list[str]) -> None:
     for shape in MODELS[model][1]:
-        plan, real = planned(model, shape), measured(model, 4, [shape])[shape]["seconds"]
+        plan, real = planned(model, shape), measured(model, 6, [shape])[shape]["seconds"]
         seconds, source = plan["step_seconds"], plan["step_seconds_source"]
         print(f"{model} {shape}: {seconds:.2f} ({source}) against {real:.2f} s, {seconds / real:.2f}")
 

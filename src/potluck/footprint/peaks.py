@@ -15,6 +15,7 @@ from potluck.errors import PotluckError
 from potluck.footprint.optimizers import COSTS
 from potluck.footprint.trace import Life, Trace, Workload, at_batch, trace_step
 from potluck.settings import Settings
+from potluck.strategies.batchnorm import is_batch_norm
 from potluck.strategies.exact import in_buckets
 from potluck.strategies.gathering import gathered_together
 from potluck.strategies.split import stages
@@ -158,9 +159,12 @@ class _Replay:
         """Gradients that share a bucket are copied into it once all are there. A CPU keeps its buckets for good."""
         names, sizes = zip(*reversed(self._footprint.trained.items()), strict=True)
         likes = [torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes]
+        # BatchNorm's own exchanges keep all buckets waiting for the end of backward.
+        waits = any(map(is_batch_norm, self._footprint.workload.model.modules()))
         births = {life.gradient_of: life.born for life in self._lives}
         for bucket in [bucket for bucket in in_buckets(range(len(names)), likes) if len(bucket) > 1]:
             size, full = sum(sizes[key] for key in bucket), max(births.get(names[key], 0) for key in bucket)
+            full = self._end if waits else full
             if self._seat.on_gpu:
                 self._scratch[full] += size
             elif self._accumulates:
@@ -179,20 +183,24 @@ class _Replay:
             if part == "":
                 self._whole_until[name] = self._end + 1
         root, root_trained = whole.pop("", 0), trained.pop("", 0)
-        block, block_trained = max(whole.values(), default=0), max(trained.values(), default=0)
         self._weights = {name: math.ceil(size / width) for name, size in sizes.items()}
         self._lives = [dataclasses.replace(life, died=life.born + 3) if life.is_cast else life for life in self._lives]
         turn, end, scratch = self._turn, self._end, self._scratch
         # A gathered part is copied out of the buffer that it arrived in, and the next is on its way meanwhile.
         scratch[:end] += root
-        scratch[: turn + 1] += 2 * block
         scratch[[0, turn]] += root
-        last = max(
-            (n for n, op in enumerate(self._operations) if op.unit and stages.unit_of(op.unit, parts)), default=0
-        )
-        scratch[turn + 1 : last + 1] += 2 * block + block_trained
-        scratch[turn + 1 : end + 1] += block_trained
-        scratch[end] += root_trained
+        running = [operation.unit and stages.unit_of(operation.unit, parts) for operation in self._operations]
+        following = dict(itertools.pairwise(dict.fromkeys(filter(None, running[turn:]))))
+        current, finished = None, 0
+        for moment, part in enumerate(running):
+            if moment < turn:
+                scratch[moment] += 2 * whole[part]
+                continue
+            if part and part != current:
+                current, finished = part, trained[current]
+            # A block's gradients are whole until it ends, and the buffer that they leave in is kept for one more.
+            scratch[moment] += whole[part] + whole[following.get(part or "")] + trained[part] + finished
+        scratch[end] += root_trained + trained[current]
 
     def peak(self, buffers: int) -> Peak:
         end, cost = self._end, self._footprint.cost

@@ -19,7 +19,7 @@ _PCIE, _LOOPBACK, _LOCAL_DELAY = 8e9, 1e9, 1e-4
 #: For an optimizer that runs on the CPU of a machine that was not measured.
 _HOST_BANDWIDTH = 20e9
 #: Real steps are timed only on a batch that should take no longer than this.
-_LONGEST_TIMED_STEP = 5.0
+_LONGEST_TIMED_STEP = 6.0
 
 
 class _Correction(NamedTuple):

@@ -24,7 +24,7 @@ from potluck.settings import Settings
 _FP32_USE, _TENSOR_USE, _BANDWIDTH_USE = 0.7, 0.55, 0.75
 #: Python and the launch of a kernel.
 _SECONDS_AN_OPERATION = 15e-6
-_TIMED_SECONDS, _MOST_TIMED_STEPS = 3.0, 9
+_TIMED_SECONDS, _MOST_TIMED_STEPS = 8.0, 9
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
@@ -94,7 +94,7 @@ def time_steps(
     laps: list[tuple[float, float]] = []
     with _on_threads(threads):
         # The first step makes the optimizer's state.
-        while len(laps) < 2 or (len(laps) <= _MOST_TIMED_STEPS and sum(map(sum, laps[1:])) < _TIMED_SECONDS):
+        while len(laps) <= _MOST_TIMED_STEPS and sum(map(sum, laps[1:])) < _TIMED_SECONDS:
             laps.append((_time(compute, device), _time(update, device)))
     return sorted(laps[1:], key=sum)[(len(laps) - 2) // 2]
 
