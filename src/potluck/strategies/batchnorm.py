@@ -34,38 +34,37 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 class _Moments(torch.autograd.Function):
-    """Each channel's variance and mean. It and `_Affine` keep only the input for backward, as torch's kernel does."""
+    """Each channel's variance and mean. It and `_Affine` keep only the input for backward, as torch's kernel does.
+
+    Their gradients nearly cancel, so both go to `wide`, the input in fp32, and are summed before fp16 could overflow.
+    """
 
     @staticmethod
-    def forward(context: Any, input: Tensor) -> tuple[Tensor, Tensor]:
-        variance, mean = torch.var_mean(_widened(input), _across(input), correction=0)
+    def forward(context: Any, wide: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
+        variance, mean = torch.var_mean(wide, _across(input), correction=0)
         context.save_for_backward(input, mean)
         return variance, mean
 
     @staticmethod
-    def backward(context: Any, of_variance: Tensor, of_mean: Tensor) -> Tensor:
+    def backward(context: Any, of_variance: Tensor, of_mean: Tensor) -> tuple[Tensor, None]:
         input, mean = context.saved_tensors
         count = input.numel() // len(mean)
         slope, level = _along(input, 2 * of_variance / count), _along(input, of_mean / count)
-        return torch.addcmul(level, input - _along(input, mean), slope).to(input.dtype)
+        return torch.addcmul(level, input - _along(input, mean), slope), None
 
 
 class _Affine(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, input: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    def forward(context: Any, wide: Tensor, input: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         context.save_for_backward(input, mean, scale)
-        return (input - _along(input, mean)).mul_(_along(input, scale)).add_(_along(input, shift)).to(input.dtype)
+        return (wide - _along(input, mean)).mul_(_along(input, scale)).add_(_along(input, shift)).to(input.dtype)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, mean, scale = context.saved_tensors
         of_scale = ((input - _along(input, mean)) * gradient).sum(_across(input))
         of_shift = gradient.sum(_across(input), dtype=scale.dtype)
-        return (gradient * _along(input, scale)).to(input.dtype), -of_shift * scale, of_scale, of_shift
-
-
-def _widened(input: Tensor) -> Tensor:
-    return input.to(torch.promote_types(input.dtype, torch.float32))
+        return gradient * _along(input, scale), None, -of_shift * scale, of_scale, of_shift
 
 
 def _across(input: Tensor) -> list[int]:
@@ -97,20 +96,22 @@ class SharedBatchNorm(ForwardPatch):
         if self.group.size == 1 and count > 1:
             return nn.BatchNorm1d.forward(norm, input)
         norm._check_input_dim(input)
-        total, mean, variance = self._statistics(input, count)
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        total, mean, variance = self._statistics(wide, input, count)
         if norm.training and norm.track_running_stats:
             _update_running(norm, total, mean.detach(), variance.detach())
         scale = torch.rsqrt(variance + norm.eps)
         scale = scale if norm.weight is None else scale * norm.weight
-        output: Tensor = _Affine.apply(input, mean, scale, torch.zeros_like(mean) if norm.bias is None else norm.bias)
+        shift = torch.zeros_like(mean) if norm.bias is None else norm.bias
+        output: Tensor = _Affine.apply(wide, input, mean, scale, shift)
         return output
 
-    def _statistics(self, input: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
+    def _statistics(self, wide: Tensor, input: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
         if count:
-            variance, mean = _Moments.apply(input)
+            variance, mean = _Moments.apply(wide, input)
         else:
             # Still part of the graph, so that this rank joins the exchange in backward.
-            variance = mean = _widened(input[:0]).sum(_across(input))
+            variance = mean = wide[:0].sum(_across(input))
         row = torch.stack([torch.full_like(mean, count), mean, variance])
         rows = [row if rank == self.group.rank else torch.zeros_like(row) for rank in range(self.group.size)]
         counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.group).unbind(1)
