@@ -20,6 +20,7 @@ BOTH = "shard,split"
 LIKE_PLAIN = list(scenarios_in(dividing))
 IN_A_POOL = ["tied_llama", "gpt2_with_its_own_checkpointing", "sequential_cnn", "checkpoints_move_between_strategies"]
 SAVING_MEMORY = ["all_savers_at_once", "lora", "saving_between_micro_batches", "optimizer_state_on_the_cpu"]
+ON_2_X_2 = ["all_savers_at_once", "case_20_parts_with_norms_3_and_4", "placement_by_hand"]
 # FSDP needs streams, and transformers more operations, than the fake device has.
 ON_FAKE_DEVICES = ["tangled_model_with_recomputed_batch_norm", "gan_of_two_models", "optimizer_state_on_the_cpu"]
 
@@ -37,7 +38,7 @@ def pool(shell, *arguments):
 ARRANGEMENTS = {
     "2 replicas": (launch("--cpu", "--virtual", 2, "--shares", "3,1"), "cpu", "replicate", 2, SAVING_MEMORY),
     "2 ranks": (launch("--cpu", "--virtual", 2), "cpu", BOTH, 1, list(DIVIDING)),
-    "2 x 2": (launch("--cpu", "--virtual", 4), "cpu", BOTH, 2, [*LIKE_PLAIN, "placement_by_hand"]),
+    "2 x 2": (launch("--cpu", "--virtual", 4), "cpu", BOTH, 2, [*IN_A_POOL, *ON_2_X_2]),
     "pool": (pool, "cpu", BOTH, 1, IN_A_POOL),
     "2 fake devices": (launch("--virtual", 2), "fake", "split", 1, ON_FAKE_DEVICES),
 }

@@ -29,6 +29,7 @@ class Replay:
 
     def __init__(self, rank, size, messages):
         self.rank, self.size, self._messages, self._heard = rank, size, messages, 0
+        self.lane = rank
 
     def share(self, label, message):
         if self.rank == 0:
