@@ -1,6 +1,7 @@
 """Settles a run's strategy: at once if it was named, and else with the first model."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ class Arranger:
                 f"replicas is {asked}, which does not divide the run's {size} device(s). "
                 f"Use one of {', '.join(str(n) for n in range(1, size + 1) if size % n == 0)}."
             )
-        if terms.main.strategy != "auto":
-            self._adopt(terms.main.strategy or "replicate", says=self._is_settled)
+        if terms.main.strategy and self._is_settled:
+            self._adopt(terms.main.strategy, says=True)
 
     @property
     def may_divide(self) -> bool:
@@ -51,13 +52,13 @@ class Arranger:
         """The first model with weights settles the strategy."""
         table, terms = self._table, self._terms
 
+        @functools.cache
         def fitting() -> Any:
             # Late, since tracing imports much of torch.
             from potluck.footprint.fitting import Fitting
 
             return Fitting(model, loaders, optimizers, dtype, terms, self._roster)
 
-        activations: Callable[[], Mapping[str, int]] = lambda: fitting().activations()  # noqa: E731
         if not self._is_settled and next(model.parameters(), None) is not None:
             self._is_settled = True
             if table.cursor.open or table.cursor.backwards:
@@ -72,7 +73,7 @@ class Arranger:
                 self._adopt("replicate", says=True)
         if placement is not None and self._replicas.layout.name != "split":
             table.notes.once(f"placement is set aside: it is for split, and this is {self._replicas.layout.name}.")
-        return Wishes(dtype, placement, activations)
+        return Wishes(dtype, placement, lambda: fitting().activations())
 
     def _adopt(self, name: str, says: bool) -> None:
         group, notes, main = self._table.group, self._table.notes, self._terms.main

@@ -74,9 +74,11 @@ class Preparer:
     def adopt_new_parameters(self) -> None:
         """Take in what `add_param_group` brought since the optimizers were prepared."""
         for optimizer in self._optimizers:
-            if self._unknown_in(optimizer) and self._strategy.layout.is_divided:
+            new = self._unknown_in(optimizer)
+            if new and self._strategy.layout.is_divided:
                 self._rebind(optimizer)
-            if new := self._unknown_in(optimizer):
+                new = self._unknown_in(optimizer)
+            if new:
                 self._add_loose_parameters(new)
 
     def _rebind(self, optimizer: Optimizer) -> None:

@@ -13,7 +13,7 @@ from potluck.data import randomness
 from potluck.errors import as_size
 from potluck.footprint import calls
 from potluck.footprint.optimizers import name_of
-from potluck.footprint.peaks import Footprint, Seat
+from potluck.footprint.peaks import Footprint, Seat, simplest_first
 from potluck.footprint.trace import Workload
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.hardware.memory import on_the_host
@@ -65,10 +65,7 @@ class Fitting:
     def choose(self) -> tuple[str, str]:
         """The simplest strategy that fits, or else the one that comes nearest; and what to tell the user."""
         roster, fullest = self._roster, {}
-        names = ["split", "shard"] if roster.is_pool else ["shard", "split"]
-        if "mps" in roster.devices:
-            names.remove("shard")
-        for name in ["replicate", *names * (len(self._seats) > (self._settings.replicas or 1))]:
+        for name in simplest_first(roster.devices, self._settings, roster.is_pool):
             try:
                 peaks = self._footprint.peaks(name, self._seats, self._settings)
             except CannotSplitError:

@@ -48,6 +48,15 @@ class Peak:
         return sum(dataclasses.astuple(self))
 
 
+def simplest_first(devices: Sequence[str | None], settings: Settings, over_a_link: bool) -> list[str]:
+    """The strategies that these devices could run, in the order in which `auto` and `plan` try them."""
+    if len(devices) <= (settings.replicas or 1):
+        return ["replicate"]
+    if "mps" in devices:
+        return ["replicate", "split"]
+    return ["replicate", "split", "shard"] if over_a_link else ["replicate", "shard", "split"]
+
+
 class Footprint:
     def __init__(self, workload: Workload, batch: int, optimizer: str, has_batch: bool = True) -> None:
         """Without `has_batch`, the model is not run, and its activations count as nothing."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from potluck.footprint.peaks import Footprint, Peak, Seat
+from potluck.footprint.peaks import Footprint, Peak, Seat, simplest_first
 from potluck.hardware import devices, precision
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.hardware.headroom import ALLOCATOR_WASTE, DRIVER_BYTES
@@ -61,11 +61,7 @@ class Option:
         }
 
     def _candidates(self, settings: Settings) -> Iterator[tuple[str, list[Peak]]]:
-        """Simplest first."""
-        divided = ["split", "shard"] if self._link else ["shard", "split"]
-        names = ["replicate", *divided * (len(self._cards) > (settings.replicas or 1))]
-        if any(card.device == "mps" for card in self._cards) and "shard" in names:
-            names.remove("shard")
+        names = simplest_first([card.device for card in self._cards], settings, self._link is not None)
         for name in [settings.strategy] if settings.strategy in names else names:
             try:
                 yield name, self._footprint.peaks(name, self._seats, settings)
