@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from scenarios.dividing import llama
-from scenarios.parts import mlp
+from scenarios.parts import batches, mlp, sgd, squared_error
 from support.peak import peak_of
 from torch import nn
 from torch.nn import functional
@@ -131,3 +131,18 @@ def test_logits_that_were_put_off_act_like_real_ones(capsys):
 def test_a_request_that_cannot_help_is_explained(capsys, settings, note):
     potluck.Run(**settings).prepare(mlp(nn.BatchNorm1d(6)))
     assert note in capsys.readouterr().err
+
+
+def test_saves_between_micro_batches_reach_each_folder_once(tmp_path):
+    run, model = potluck.Run(micro_batches=3), mlp()
+    model, optimizer, loader = run.prepare(model, sgd(model), batches(6, 6))
+    for batch in loader:
+        run.backward(squared_error(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+        if run.step == 0:
+            run.save(tmp_path / "first")
+            run.save(tmp_path / "second")
+    run.save(tmp_path / "after")
+    saved = {folder.name: sorted(entry.name for entry in folder.iterdir()) for folder in tmp_path.iterdir()}
+    assert saved == dict.fromkeys(["first", "second", "after"], saved["after"])

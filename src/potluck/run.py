@@ -190,13 +190,14 @@ class Run:
         Call it after the optimizer's and scheduler's `step()`, or last in an epoch. It never overwrites: the folder
         keeps its newest `checkpoint_keep`.
         """
+        folder = folder_path("run.save's folder", dir)
         if (postponed := self._parts.micro_batches.postponed) is not None:
             self._parts.notes.once("run.save came between two micro-batches, so it waits for the end of the batch.")
-            postponed[:] = [lambda: self.save(dir)]
+            postponed[folder] = lambda: self.save(folder)
             return
         if self._stepper.stepped and self._parts.belongings.awaits_update and self._parts.belongings.optimizers:
             self._parts.notes.once("run.save came before optimizer.step(), so that update is not saved. Call it after.")
-        self._parts.archive.save(folder_path("run.save's folder", dir), "run.save")
+        self._parts.archive.save(folder, "run.save")
 
     def load(self, dir: str | os.PathLike[str]) -> None:
         """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""

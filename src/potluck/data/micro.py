@@ -16,8 +16,8 @@ class MicroBatches:
     def __init__(self, count: int) -> None:
         self.count = count
         self.models: list[nn.Module] = []
-        #: Set while more pieces of a batch are to come: what to do after the last.
-        self.postponed: list[Callable[[], object]] | None = None
+        #: Set while more pieces of a batch are to come: the saves to make after the last, one for each folder.
+        self.postponed: dict[str, Callable[[], object]] | None = None
 
     def cut(self, batch: Any, loop: Pass) -> Iterator[Any]:
         """Evaluation keeps no activations, so its batches stay whole, and `gather` keeps their order."""
@@ -34,7 +34,7 @@ class MicroBatches:
                 "samples. Use a smaller batch_size with accumulate instead."
             )
         table = [cut(theirs, (1.0,) * count) for theirs in whole.sizes]
-        outer, postponed = self.postponed, list[Callable[[], object]]()
+        outer, postponed = self.postponed, dict[str, Callable[[], object]]()
         try:
             for number, sizes in enumerate(zip(*table, strict=True)):
                 is_final = number == count - 1
@@ -44,7 +44,7 @@ class MicroBatches:
         finally:
             self.postponed = outer
         loop.share, loop.batch_is_spent = whole, True
-        for work in postponed:
+        for work in postponed.values():
             work()
 
 
