@@ -9,12 +9,12 @@ from potluck.pacing.laps import Lap
 from potluck.pacing.probe import LinkSpeed
 
 #: A device counts as busy while a step takes at most this much longer than its work, or this many seconds.
-_BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
+BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
 #: A wait a step that is worth bearing while measuring, or when no method would gain anything.
 _BEARABLE_SECONDS = 0.25
 #: A smaller gain than this may be only noise, and is not worth any accuracy.
 _NOISE_SECONDS = 0.005
-_LOCAL_OVERHEAD = 1.05
+LOCAL_OVERHEAD = 1.05
 #: What compression costs on one CPU core, for each byte of gradient, until it has been measured.
 _CODING_SECONDS = 1.5e-9
 _COSTS = {
@@ -51,16 +51,16 @@ def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: 
     steps = {
         "exact": work + load.exact_transfer + 2 * load.link.delay,
         "compressed": work + _CODING_SECONDS * load.gradient_bytes + load.link.seconds_for(load.compressed_bytes),
-        "local": work * _LOCAL_OVERHEAD,
+        "local": work * LOCAL_OVERHEAD,
     }
     if running == "compressed":
         # While the shares are uneven, the slowest rank finds the others' bytes there already, and the rest wait for it.
         waits = [lap.waited for lap in laps]
         wait = max(min(waits), min(max(waits), load.link.seconds_for(load.compressed_bytes)))
         steps[running] = best_seconds(laps) + wait
-    method = next(name for name, step in steps.items() if step <= max(_BUSY * work, work + _NO_WAIT_SECONDS))
+    method = next(name for name, step in steps.items() if step <= max(BUSY * work, work + _NO_WAIT_SECONDS))
     alone = min(best_seconds([bare[rank]._replace(limit=bare[0].total) for rank in ranks]) for ranks in machines)
-    if alone <= _BUSY * steps[method] + _NOISE_SECONDS and steps["exact"] - work <= _BEARABLE_SECONDS:
+    if alone <= BUSY * steps[method] + _NOISE_SECONDS and steps["exact"] - work <= _BEARABLE_SECONDS:
         method = "exact"
     if alone > steps[method]:
         gain = f"Expect {alone / steps[method]:.1f} times the speed of the fastest machine alone."
