@@ -12,7 +12,7 @@ import zlib
 def check(data):
     """Each parser must accept the bytes, or refuse them with its own error."""
     from potluck.errors import PotluckError
-    from potluck.launch.fetch import Listing
+    from potluck.launcher.fetch import Listing
     from potluck.pool import packets
     from potluck.pool.frames import FrameParser
     from potluck.pool.invite import PREFIX, Invite

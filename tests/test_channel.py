@@ -11,10 +11,10 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from potluck.errors import PotluckError
-from potluck.launch import pooled
-from potluck.launch.host import Host
-from potluck.launch.job import Job
-from potluck.launch.venue import Venue, open_venue
+from potluck.launcher import pooled
+from potluck.launcher.host import Host
+from potluck.launcher.job import Job
+from potluck.launcher.venue import Venue, open_venue
 from potluck.pool import channel as channels
 from potluck.pool import lobby, relay, sockets
 from potluck.pool.channel import Channel

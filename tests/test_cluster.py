@@ -10,7 +10,7 @@ from support.processes import free_port
 from support.training import SAVING, TRAINEE, assert_weights_are_plains, order, plain_steps, steps_in
 
 from potluck import slurm
-from potluck.launch.cluster import find_cluster
+from potluck.launcher.cluster import find_cluster
 from potluck.place import find_place
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support.processes import Shell, posix_only
 
 from potluck.errors import PotluckError
-from potluck.launch import offer as offers
-from potluck.launch.fetch import Listing
-from potluck.launch.job import Job
+from potluck.launcher import offer as offers
+from potluck.launcher.fetch import Listing
+from potluck.launcher.job import Job
 from potluck.pool.paths import is_portable
 
 SCRIPT = """

@@ -10,7 +10,7 @@ import pytest
 from support.processes import free_port, posix_only, wait_until
 
 from potluck.errors import PotluckError
-from potluck.launch import job
+from potluck.launcher import job
 
 START = """
 import sys, torch, potluck

@@ -24,7 +24,7 @@ def test_alone_it_is_bit_equal_to_plain_even_with_dropout():
 
 
 def test_the_command_line_imports_no_torch():
-    code = "import sys, potluck.cli, potluck.launch.host, potluck.launch.join; sys.exit('torch' in sys.modules)"
+    code = "import sys, potluck.cli, potluck.launcher.host, potluck.launcher.join; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 from potluck.errors import PotluckError, say
-from potluck.launch.job import Job
-from potluck.launch.local import run_locally
-from potluck.launch.supervisor import RunFailedError, RunStoppedError
-from potluck.launch.worker import PROLOGUE
+from potluck.launcher.job import Job
+from potluck.launcher.local import run_locally
+from potluck.launcher.supervisor import RunFailedError, RunStoppedError
+from potluck.launcher.worker import PROLOGUE
 
 VARIABLE = "POTLUCK_CHECK"
 #: What rank 0 has found so far. It is rewritten as the run goes, since the script may end at any point.

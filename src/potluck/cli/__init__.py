@@ -8,7 +8,7 @@ import typer
 import potluck
 from potluck.cli import check, config, demo, doctor, host, join, launch, plan, relay
 from potluck.errors import PotluckError, say
-from potluck.launch.supervisor import RunStoppedError
+from potluck.launcher.supervisor import RunStoppedError
 
 # Whatever follows the script belongs to the script.
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}

@@ -5,8 +5,8 @@ import typer
 
 from potluck.check import rehearsal
 from potluck.cli import common
-from potluck.launch.job import plan_job
-from potluck.launch.local import run_locally
+from potluck.launcher.job import plan_job
+from potluck.launcher.local import run_locally
 
 
 def check(

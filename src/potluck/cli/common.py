@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from potluck.launch.supervisor import RunStoppedError
+from potluck.launcher.supervisor import RunStoppedError
 
 _T = TypeVar("_T")
 

@@ -5,7 +5,7 @@ import typer
 
 from potluck.cli import common
 from potluck.errors import SettingError, say
-from potluck.launch.job import plan_job
+from potluck.launcher.job import plan_job
 from potluck.pool.invite import check_url, split_address
 from potluck.settings import read_file, whole_number
 
@@ -42,10 +42,10 @@ def host(
     speeds: common.Speeds = None,
 ) -> None:
     """Start a pool of machines, as rank 0."""
-    from potluck.launch import pooled
-    from potluck.launch.host import NO_FILES, Host
-    from potluck.launch.offer import Offer, make_offer
-    from potluck.launch.venue import Venue
+    from potluck.launcher import pooled
+    from potluck.launcher.host import NO_FILES, Host
+    from potluck.launcher.offer import Offer, make_offer
+    from potluck.launcher.venue import Venue
 
     if tunnel and (relay or public_url):
         raise SettingError("--tunnel makes the public address itself. Leave out --relay and --public-url.")

@@ -7,7 +7,7 @@ import typer
 
 from potluck.cli import common
 from potluck.errors import PotluckError
-from potluck.launch.job import plan_job
+from potluck.launcher.job import plan_job
 from potluck.pool.invite import Invite
 
 _FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--help", "-h")
@@ -29,8 +29,8 @@ def join(
     precision: Annotated[str | None, typer.Option(metavar="P", help="For this machine. Default: the host's.")] = None,
 ) -> None:
     """Add this machine to a pool. It only dials out."""
-    from potluck.launch import fetch, pooled
-    from potluck.launch.join import join_pool
+    from potluck.launcher import fetch, pooled
+    from potluck.launcher.join import join_pool
 
     decoded = Invite.decode(_read(invite) if os.path.isfile(invite) else invite)
     pooled.mention_notebook_terms()

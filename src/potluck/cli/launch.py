@@ -3,9 +3,9 @@ from typing import Annotated
 import typer
 
 from potluck.cli import common
-from potluck.launch.cluster import find_cluster
-from potluck.launch.job import plan_job
-from potluck.launch.local import run_locally
+from potluck.launcher.cluster import find_cluster
+from potluck.launcher.job import plan_job
+from potluck.launcher.local import run_locally
 
 
 def launch(
@@ -50,6 +50,6 @@ def launch(
     if cluster is None:
         common.run(lambda: run_locally(job, max_restarts))
     else:
-        from potluck.launch.node import run_as_node
+        from potluck.launcher.node import run_as_node
 
         common.run(lambda: run_as_node(job, cluster, max_restarts))

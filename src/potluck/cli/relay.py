@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from potluck.cli import common
-from potluck.launch.supervisor import RunFailedError
+from potluck.launcher.supervisor import RunFailedError
 from potluck.pool.invite import split_address, url_of
 
 

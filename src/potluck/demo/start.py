@@ -7,11 +7,11 @@ from pathlib import Path
 
 from potluck.errors import say
 from potluck.hardware.count import count_cores
-from potluck.launch.host import Host
-from potluck.launch.job import Job
-from potluck.launch.join import join_pool
-from potluck.launch.local import run_locally
-from potluck.launch.venue import Venue
+from potluck.launcher.host import Host
+from potluck.launcher.job import Job
+from potluck.launcher.join import join_pool
+from potluck.launcher.local import run_locally
+from potluck.launcher.venue import Venue
 from potluck.pool import sockets
 from potluck.pool.invite import Invite, url_of
 from potluck.pool.relay import Relay

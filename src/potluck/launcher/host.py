@@ -11,13 +11,13 @@ from typing import Any
 
 from potluck import lifeline
 from potluck.errors import SettingError, printable, say
-from potluck.launch import pooled
-from potluck.launch.generation import Generation
-from potluck.launch.job import Job
-from potluck.launch.members import MOST_MACHINES, Guest, Members
-from potluck.launch.offer import Offer
-from potluck.launch.supervisor import RegroupingError, RunFailedError, RunStoppedError
-from potluck.launch.venue import Venue, open_venue
+from potluck.launcher import pooled
+from potluck.launcher.generation import Generation
+from potluck.launcher.job import Job
+from potluck.launcher.members import MOST_MACHINES, Guest, Members
+from potluck.launcher.offer import Offer
+from potluck.launcher.supervisor import RegroupingError, RunFailedError, RunStoppedError
+from potluck.launcher.venue import Venue, open_venue
 from potluck.pool.channel import SILENCE_SECONDS
 from potluck.pool.packets import Packet, ProtocolError
 

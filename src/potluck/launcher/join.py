@@ -6,9 +6,9 @@ from typing import Any
 
 from potluck import settings
 from potluck.errors import PotluckError, printable, say
-from potluck.launch import pooled
-from potluck.launch.job import Job
-from potluck.launch.supervisor import RegroupingError, RunFailedError, RunStoppedError, Supervisor
+from potluck.launcher import pooled
+from potluck.launcher.job import Job
+from potluck.launcher.supervisor import RegroupingError, RunFailedError, RunStoppedError, Supervisor
 from potluck.pool.channel import SILENCE_SECONDS, Channel
 from potluck.pool.dial import channel_to_host
 from potluck.pool.invite import Invite

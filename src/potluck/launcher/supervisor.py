@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 from potluck import lifeline
 from potluck.errors import PotluckError, say
-from potluck.launch.job import Job
-from potluck.launch.process import GRACE_SECONDS, common_environment, describe_exit, stays_suspended, stop
+from potluck.launcher.job import Job
+from potluck.launcher.process import GRACE_SECONDS, common_environment, describe_exit, stays_suspended, stop
 from potluck.place import Place
 
-_START = "from potluck.launch.worker import main; main()"
+_START = "from potluck.launcher.worker import main; main()"
 #: How long the cause of a rank's lost contact has to show itself.
 _CAUSE_SECONDS = 2
 #: How long one rank may wait in `Run()` before the ranks that are not there yet are named.

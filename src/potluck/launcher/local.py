@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Awaitable, Callable
 
 from potluck.errors import say
-from potluck.launch.job import Job
-from potluck.launch.supervisor import RunFailedError, RunStoppedError, Supervisor
+from potluck.launcher.job import Job
+from potluck.launcher.supervisor import RunFailedError, RunStoppedError, Supervisor
 
 
 async def run_locally(job: Job, max_restarts: int = 0) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from potluck.errors import printable
-from potluck.launch import pooled
-from potluck.launch.job import MOST_RANKS
-from potluck.launch.offer import Offer
+from potluck.launcher import pooled
+from potluck.launcher.job import MOST_RANKS
+from potluck.launcher.offer import Offer
 from potluck.pool.channel import DOUBT_SECONDS, Channel
 from potluck.pool.link import Link, LinkLostError
 from potluck.pool.packets import DATA, Packet, ProtocolError, control

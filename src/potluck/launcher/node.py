@@ -13,12 +13,12 @@ from websockets.exceptions import ConnectionClosed
 
 from potluck import network, settings
 from potluck.errors import Notes, PotluckError, SettingError
-from potluck.launch import pooled
-from potluck.launch.cluster import Cluster
-from potluck.launch.coordinator import Coordinator
-from potluck.launch.job import Job
-from potluck.launch.local import with_restarts
-from potluck.launch.supervisor import RunFailedError, RunStoppedError, Supervisor
+from potluck.launcher import pooled
+from potluck.launcher.cluster import Cluster
+from potluck.launcher.coordinator import Coordinator
+from potluck.launcher.job import Job
+from potluck.launcher.local import with_restarts
+from potluck.launcher.supervisor import RunFailedError, RunStoppedError, Supervisor
 from potluck.pool import sockets
 from potluck.pool.invite import url_of
 

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from potluck import lifeline
-from potluck.launch.job import Job
-from potluck.launch.members import Guest
-from potluck.launch.supervisor import Supervisor
+from potluck.launcher.job import Job
+from potluck.launcher.members import Guest
+from potluck.launcher.supervisor import Supervisor
 from potluck.pool.switch import Switch
 
 

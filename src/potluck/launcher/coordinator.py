@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed
 
 from potluck import network
 from potluck.errors import say
-from potluck.launch.pooled import PROTOCOL
+from potluck.launcher.pooled import PROTOCOL
 
 
 class Coordinator:

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, as_size, printable, say
-from potluck.launch import pooled
-from potluck.launch.offer import MOST_BYTES, MOST_FILES
+from potluck.launcher import pooled
+from potluck.launcher.offer import MOST_BYTES, MOST_FILES
 from potluck.pool.channel import Channel
 from potluck.pool.dial import channel_to_host
 from potluck.pool.invite import Invite

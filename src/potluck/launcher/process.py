@@ -9,7 +9,7 @@ import sys
 import psutil
 
 from potluck import network
-from potluck.launch.job import Job
+from potluck.launcher.job import Job
 from potluck.place import Place
 
 #: How long a worker has to run its own clean-up, before each harder way of stopping it.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from potluck.launch.tunnel import open_tunnel
+from potluck.launcher.tunnel import open_tunnel
 from potluck.pool.door import Door
 from potluck.pool.identity import HostIdentity
 from potluck.pool.invite import Invite

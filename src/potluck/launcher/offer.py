@@ -16,7 +16,7 @@ from pathspec import GitIgnoreSpec
 
 from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, as_size
-from potluck.launch.job import Job
+from potluck.launcher.job import Job
 from potluck.pool.channel import Channel
 from potluck.pool.link import LinkLostError
 from potluck.pool.packets import DATA, MAX_BODY, Packet, ProtocolError, control
