@@ -27,7 +27,7 @@ from potluck.hardware.headroom import Headroom
 from potluck.pacing.laps import Stopwatch
 from potluck.pacing.roster import call_the_roll
 from potluck.pacing.steering import Steering
-from potluck.place import find_place
+from potluck.place import Place, find_place
 from potluck.preparation import Preparer
 from potluck.report.machines import MachineTable
 from potluck.report.progress import ProgressBar
@@ -44,14 +44,14 @@ _CHECKPOINTS_KEPT = 3
 
 
 class Assembly:
-    def __init__(self, asked: Mapping[str, Any], imposed: Mapping[str, Any]) -> None:
+    def __init__(self, asked: Mapping[str, Any], imposed: Mapping[str, Any], place: Place | None = None) -> None:
         """`imposed` settings overrule all others, without a word."""
         lifeline.tell(lifeline.RUNNING)
         advise_on_uncaught_errors()
-        place = find_place()
+        self.place = place = place or find_place()
         self.notes = notes = Notes(speaks=place.local_rank == 0)
         settings, overruled = resolve(place.command_line, asked)
-        settings = Settings(**{**vars(settings), **imposed})
+        settings = self._settle(Settings(**{**vars(settings), **imposed}))
         for note in overruled:
             notes.once(note)
         self.device = device = claim_device(place, notes)
@@ -60,16 +60,17 @@ class Assembly:
         randomness.adopt_main_generator(group, "potluck.Run()'s random state")
 
         is_guest = bool(place.machine) and place.rank != place.local_rank
-        self.cursor, halt, main = Cursor(), Halt(), terms.main
+        self.halt = halt = Halt()
+        self.cursor, main = Cursor(), terms.main
         self.course = Course(self.cursor, group, device, notes)
         headroom = Headroom(device, place.memory, place.local_size if place.virtual or device.type == "cpu" else 1)
-        roster = call_the_roll(place, device, headroom, group)
+        self.roster = roster = call_the_roll(place, device, headroom, group)
         proportions = Proportions(roster.first_shares)
         stopwatch = Stopwatch(self.cursor, group.usage, device, headroom, roster.follows_speed or group.direct is None)
         steering = Steering(group, roster, stopwatch, proportions, terms.sync, notes)
         self.micro_batches = pieces = MicroBatches(main.micro_batches or 1)
         layout = self._first_layout()
-        table = Table(
+        self.table = table = Table(
             group, device, proportions, self.cursor, self.course, notes, terms.accumulate > 1, pieces, layout.feed
         )
         self.autocast = Autocast(device, terms.precision)
@@ -120,16 +121,22 @@ class Assembly:
             speaks = group.rank == 0 or (place.pool_port is not None and place.local_rank == 0)
             machines = MachineTable(roster, steering) if roster.is_pool and group.rank == 0 else None
             watchers += [ProgressBar(self.course, self.stepper, machines)] * speaks + [Summary(table, speaks)]
-        if place.machine:
-            parts = self.archive, table, self.stepper, self.replicas, self.belongings, halt
-            watchers.append(Rescuer(place, *parts, main.checkpoint_dir))
         self.has_regrouped = place.generation > 0
-        if main.checkpoint_dir is not None:
-            watchers.append(
-                Keeper(self.archive, table, self.stepper, halt, main.checkpoint_dir, main.checkpoint_every, is_guest)
-            )
+        self._guard_the_work(is_guest)
         if place.memory is not None:
             memory.cap(device, place.memory, notes)
+
+    def _settle(self, settings: Settings) -> Settings:
+        """The last word on what this rank asks for."""
+        return settings
+
+    def _guard_the_work(self, is_guest: bool) -> None:
+        main, parts = self.terms.main, (self.archive, self.table, self.stepper)
+        if self.place.machine:
+            rescuer = Rescuer(self.place, *parts, self.replicas, self.belongings, self.halt, main.checkpoint_dir)
+            self.cursor.watchers.append(rescuer)
+        if main.checkpoint_dir is not None:
+            self.cursor.watchers.append(Keeper(*parts, self.halt, main.checkpoint_dir, main.checkpoint_every, is_guest))
 
     def _first_layout(self) -> Layout:
         if self.device.type != "xla":

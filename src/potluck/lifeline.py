@@ -16,7 +16,9 @@ from potluck.errors import say
 VARIABLE = "POTLUCK_LIFELINE"
 #: What a worker can report: it has made a Run, and that Run will save when it gets a signal.
 RUNNING, SAVES = "running", "saves"
-#: From rank 0 of a pool: training has begun, with the text RESUMABLE if it could resume; a machine only slows it.
+#: One process drives all the devices, so the others are not needed.
+ALONE = "alone"
+#: From rank 0 of a pool: training has begun, with the text RESUMABLE or why it is not; a machine only slows it.
 TRAINING, RESUMABLE, DRAG = "training", "resumable", "drag"
 #: How it can end: it failed; it failed only because another rank did; it was asked to stop; its pool starts again.
 FAILED, BEREFT, STOPPED, REGROUPING = "failed", "bereft", "stopped", "regrouping"

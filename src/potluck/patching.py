@@ -1,7 +1,7 @@
 """Replaces one module's `forward`, leaving its class, its name and its `state_dict` keys as they were."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -15,16 +15,32 @@ class ForwardPatch:
         module.forward = self
 
     @classmethod
-    def is_on(cls, module: nn.Module) -> bool:
+    def find(cls, module: nn.Module) -> Self | None:
         patch = vars(module).get("forward")
         while isinstance(patch, ForwardPatch) and not isinstance(patch, cls):
             patch = patch._earlier
-        return isinstance(patch, cls)
+        return patch if isinstance(patch, cls) else None
+
+    @classmethod
+    def is_on(cls, module: nn.Module) -> bool:
+        return cls.find(module) is not None
 
     @property
     def __wrapped__(self) -> Any:
         """The replaced `forward`. Under this name, `inspect.signature` finds it too."""
         return self._earlier or type(self.module).forward.__get__(self.module)
+
+    def remove(self) -> None:
+        """Put back what it replaced, under whatever patches have come since."""
+        outer = vars(self.module)["forward"]
+        while outer is not self and outer._earlier is not self:
+            outer = outer._earlier
+        if outer is not self:
+            outer._earlier = self._earlier
+        elif self._earlier is None:
+            del self.module.forward
+        else:
+            self.module.forward = self._earlier
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

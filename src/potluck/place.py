@@ -24,6 +24,8 @@ class Place:
     #: A cap on this device's memory in bytes, and the part of its real speed that it runs at.
     memory: int | None = None
     speed: float = 1.0
+    #: The caps of all this machine's ranks.
+    memories: list[int] | None = None
     shares: list[float] | None = None
     command_line: dict[str, Any] = field(default_factory=dict)
     #: The file through which one machine's ranks find each other.

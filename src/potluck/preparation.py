@@ -79,7 +79,7 @@ class Preparer:
                 self._rebind(optimizer)
                 new = self._unknown_in(optimizer)
             if new:
-                self._add_loose_parameters(new)
+                self.add_loose_parameters(new)
 
     def _rebind(self, optimizer: Optimizer) -> None:
         self._strategy.layout.rebind(optimizer)
@@ -143,7 +143,7 @@ class Preparer:
         if self._stepper.can_hold or self._table.group.size > 1:
             gates.gate_optimizer(optimizer, self._stepper, self._strategy.refuse_stray_gradients, self._global_mean)
 
-    def _add_loose_parameters(self, parameters: list[Tensor]) -> None:
+    def add_loose_parameters(self, parameters: list[Tensor]) -> None:
         agreement.require_same("model", [str(list(parameter.shape)) for parameter in parameters], self._table.group)
         if self._strategy.layout.is_divided and sum(p.nbytes for p in parameters) > _MOST_LOOSE_BYTES:
             raise PotluckError(

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from potluck.assembly import Assembly
 from potluck.data import results
 from potluck.errors import PotluckError, SettingError
-from potluck.hardware.emulation import ProductsInFp32
 from potluck.hardware.memory import on_the_host
 from potluck.report.trackers import flatten
 from potluck.settings import folder_path
@@ -150,7 +149,7 @@ class Run:
             parts.preparer.adopt_new_parameters()
         parts.belongings.awaits_update = True
         if parts.autocast.emulates:
-            with ProductsInFp32():
+            with parts.autocast.for_backward():
                 self._stepper.backward(loss, count, retain_graph)
         else:
             self._stepper.backward(loss, count, retain_graph)

@@ -59,6 +59,14 @@ def one_of(choices: tuple[str, ...]) -> Callable[[str, Any], str]:
     return check
 
 
+def mixed_precision(name: str, value: Any) -> str:
+    """A precision under Accelerate's name for it. YAML reads a bare `no` as false."""
+    word = "no" if value is False else str(getattr(value, "value", value)).lower()
+    if word == "fp8":
+        raise SettingError(f"{name} is 'fp8', which Potluck does not run. Use bf16.")
+    return "fp32" if word == "no" else one_of(("no", *PRECISIONS))(name, word)
+
+
 def whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
         raise SettingError(f"{name} is {value!r}; use a whole number, 1 or more.")
@@ -100,6 +108,12 @@ def _trackers(name: str, value: Any) -> list[str]:
 def _quantity(text: Any, units: Mapping[str, float]) -> float | None:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]+)\s*", str(text).lower())
     return float(found[1]) * units[found[2]] if found and found[2] in units else None
+
+
+def size_in_bytes(name: str, value: Any) -> int:
+    if not (size := int(_quantity(value, _BYTES) or 0)):
+        raise SettingError(f"{name} is {value!r}; use a size with its unit, such as 2GiB or 500MB.")
+    return size
 
 
 def _memory(name: str, value: Any) -> int | list[int]:
@@ -149,6 +163,10 @@ def checked(values: Mapping[str, Any], naming: Callable[[str], str] = str) -> di
     for key in values.keys() - _CHECKS.keys():
         raise SettingError(f"{naming(key)} is not a setting.{nearest(key, _CHECKS)} Settings: {', '.join(_CHECKS)}.")
     return {key: _CHECKS[key](naming(key), value) for key, value in values.items() if value is not None}
+
+
+def only_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in _CHECKS}
 
 
 def as_flag(key: str) -> str:

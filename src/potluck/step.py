@@ -25,7 +25,7 @@ _LOOSE_BATCH = Share((), 0)
 class LossScale:
     """Halves on an overflow, and doubles after a long run without one."""
 
-    _GROWTH_INTERVAL = 2000
+    GROWTH_INTERVAL = 2000
     _MOST_SKIPS = 50
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class LossScale:
         self._good, self._skipped = (0, self._skipped + 1) if overflowed else (self._good + 1, 0)
         if overflowed:
             self.value = max(self.value / 2, 2.0**-14)
-        elif self._good % self._GROWTH_INTERVAL == 0:
+        elif self._good % self.GROWTH_INTERVAL == 0:
             self.value = min(self.value * 2, 2.0**32)
         if self._skipped >= self._MOST_SKIPS:
             raise PotluckError(
@@ -235,7 +235,7 @@ class Stepper:
         if values and not math.isclose(divisor, 1.0, rel_tol=1e-15):
             torch._foreach_div_(values, divisor)
         # Sums are the same on every rank, so all ranks reach the same verdict.
-        overflowed = self._scale is not None and not layout.on_all_ranks(_all_finite(values))
+        overflowed = self._scale is not None and not layout.on_all_ranks(all_finite(values))
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
         self._conclude(overflowed and not self._strategy.steps_apart)
         if self._scale is not None:
@@ -266,6 +266,6 @@ class Stepper:
                 parameters[key].grad = gradient + held if held.is_sparse else held.add_(gradient)
 
 
-def _all_finite(values: list[Tensor]) -> bool:
+def all_finite(values: list[Tensor]) -> bool:
     largest = [torch.linalg.vector_norm(value, math.inf).float() for value in values if value.numel()]
     return not largest or bool(torch.stack(largest).isfinite().all())

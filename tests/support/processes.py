@@ -1,6 +1,7 @@
 """Starts real `potluck` processes, and makes sure that none outlives its test."""
 
 import contextlib
+import copy
 import os
 import signal
 import socket
@@ -93,6 +94,13 @@ class Shell:
     def __exit__(self, *_):
         for process in self._started:
             process.kill()
+
+    def elsewhere(self, name):
+        """Another machine: it has a folder of its own, and its processes end with this shell's."""
+        other = copy.copy(self)
+        other.folder = self.folder / name
+        other.folder.mkdir(exist_ok=True)
+        return other
 
     def python(self, *arguments, env=None, prefix=()):
         self._started.append(Process([*prefix, sys.executable, *arguments], self.folder, self.env | (env or {})))

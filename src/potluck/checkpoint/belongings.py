@@ -67,6 +67,9 @@ class Belongings:
             if gates.is_scheduler(item):
                 self._settle_rates()
 
+    def forget(self) -> None:
+        self._objects.clear()
+
     def capture(self) -> dict[str, dict[str, Any]]:
         """For a divided model, call it on all ranks."""
         schedules = any(map(gates.is_scheduler, self._objects.values()))

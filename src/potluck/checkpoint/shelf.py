@@ -48,17 +48,17 @@ class Shelf:
         try:
             self._sweep()
             scrap.mkdir(parents=True)
-            safetensors.torch.save_file(_separate(tensors), scrap / TENSORS)
+            safetensors.torch.save_file(separate(tensors), scrap / TENSORS)
             (scrap / STATE).write_text(json.dumps(outline), encoding="utf-8")
             shutil.copymode(scrap / STATE, scrap / TENSORS)
             files = {name: checksum_of(scrap / name) for name in (STATE, TENSORS)}
             (scrap / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1), encoding="utf-8")
             for path in (*scrap.iterdir(), scrap):
-                _flush(path)
+                flush(path)
             earlier = self._newest_first()
             final = self.folder / f"{_number(earlier[0]) + 1 if earlier else 1:06}-step{step}"
             scrap.rename(final)
-            _flush(self.folder)
+            flush(self.folder)
         except (OSError, safetensors.SafetensorError) as error:
             raise PotluckError(
                 f"could not save step {step} in {self.folder}: {getattr(error, 'strerror', None) or error}. "
@@ -143,7 +143,7 @@ def _verify(path: Path) -> None:
             raise _DamageError(f"{name} does not match its checksum")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if path.is_file():
         with path.open("rb+") as file:
             os.fsync(file.fileno())
@@ -157,7 +157,7 @@ def _flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes only contiguous tensors that share no memory."""
     separate, storages = {}, set()
     for name, tensor in tensors.items():

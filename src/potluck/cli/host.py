@@ -4,13 +4,12 @@ from typing import Annotated
 import typer
 
 from potluck.cli import common
-from potluck.errors import SettingError, say
 from potluck.launcher.job import plan_job
-from potluck.pool.invite import check_url, split_address
-from potluck.settings import read_file, whole_number
+from potluck.settings import only_settings, whole_number
 
 
 def host(
+    context: typer.Context,
     script: common.Script,
     arguments: common.Arguments = None,
     listen: Annotated[str | None, typer.Option(metavar="ADDR:PORT", help="Take connections here.")] = None,
@@ -42,45 +41,9 @@ def host(
     speeds: common.Speeds = None,
 ) -> None:
     """Start a pool of machines, as rank 0."""
-    from potluck.launcher import pooled
-    from potluck.launcher.host import NO_FILES, Host
-    from potluck.launcher.offer import Offer, make_offer
-    from potluck.launcher.venue import Venue
+    from potluck.launcher.hosting import host_pool, plan_venue
 
-    if tunnel and (relay or public_url):
-        raise SettingError("--tunnel makes the public address itself. Leave out --relay and --public-url.")
-    listen = listen or ("127.0.0.1:0" if tunnel else None)
-    if (listen is None) == (relay is None):
-        raise SettingError(
-            "give one of --listen ADDR:PORT, if the others can reach this machine, "
-            "and --relay URL or --tunnel, if they cannot."
-        )
-    venue = Venue(
-        listen=None if listen is None else split_address(listen, "--listen"),
-        relay=None if relay is None else check_url(relay, "--relay"),
-        public_url=None if public_url is None else check_url(public_url, "--public-url"),
-        tunnel=tunnel,
-        invite_file=invite_file,
-        patience=wait,
-    )
+    venue = plan_venue(listen, relay, public_url, tunnel, invite_file, wait)
     whole_number("--machines", machines)
-    hardware = {"devices": devices, "virtual": virtual, "shares": shares, "memory": memory, "speeds": speeds}
-    training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
-    training |= {"replicas": replicas, "micro_batches": micro_batches, "offload_optimizer": offload_optimizer}
-    training |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
-    records = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every, "log_to": log_to}
-    job = plan_job(script, arguments or [], {**hardware, **training, **records, "progress": progress}, cpu)
-    private = [path for path in (invite_file, checkpoint_dir or read_file().get("checkpoint_dir")) if path]
-    offer = make_offer(job, private) if share_files else NO_FILES
-    pooled.mention_notebook_terms()
-
-    def show_invite(invite: str) -> None:
-        if isinstance(offer, Offer):
-            say(f"run this on each other machine. Keep it secret: it lets anyone join, and fetch the {offer}.")
-        else:
-            if share_files:
-                say(f"about this host: {offer}")
-            say("on each other machine, run this with the same script arguments. Keep the invite secret.")
-        print(f"potluck join {invite}{'' if isinstance(offer, Offer) else f' {script}'}", flush=True)
-
-    common.run(lambda: Host(job, machines, offer).run(venue, show_invite))
+    job = plan_job(script, arguments or [], only_settings(context.params), cpu)
+    common.run(lambda: host_pool(job, venue, machines, share_files))

@@ -1,14 +1,10 @@
 import dataclasses
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from potluck.cli import common
-from potluck.errors import PotluckError
 from potluck.launcher.job import plan_job
-from potluck.pool.invite import Invite
 
 _FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--help", "-h")
 
@@ -30,9 +26,9 @@ def join(
 ) -> None:
     """Add this machine to a pool. It only dials out."""
     from potluck.launcher import fetch, pooled
-    from potluck.launcher.join import join_pool
+    from potluck.launcher.join import join_pool, read_invite
 
-    decoded = Invite.decode(_read(invite) if os.path.isfile(invite) else invite)
+    decoded = read_invite(invite)
     pooled.mention_notebook_terms()
     flags = {"devices": devices, "virtual": virtual, "precision": precision, "memory": memory, "speeds": speeds}
     if script is None:
@@ -44,15 +40,6 @@ def join(
     else:
         job = plan_job(script, arguments or [], flags, cpu)
     common.run(lambda: join_pool(job, decoded, wait))
-
-
-def _read(path: str) -> str:
-    try:
-        raw = Path(path).read_bytes()
-    except OSError as error:
-        raise PotluckError(f"cannot read {path}: {error.strerror}. Paste the invite itself instead.") from None
-    # Windows PowerShell redirects in UTF-16.
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
 
 
 def options_first(words: list[str]) -> list[str]:

@@ -1,14 +1,23 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from potluck.cli import common
+from potluck.launcher import accelerate_flags
 from potluck.launcher.cluster import find_cluster
 from potluck.launcher.job import plan_job
 from potluck.launcher.local import run_locally
+from potluck.settings import as_flag, only_settings
+
+
+def _accelerates(name: str, metavar: str | None, meaning: str) -> Any:
+    """One of `accelerate launch`'s flags, in both its spellings."""
+    spellings = dict.fromkeys([f"--{name}", as_flag(name)])
+    return typer.Option(*spellings, metavar=metavar, help=f"Accelerate's. {meaning}")
 
 
 def launch(
+    context: typer.Context,
     script: common.Script,
     arguments: common.Arguments = None,
     devices: common.Devices = None,
@@ -36,17 +45,24 @@ def launch(
     node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This one's number, from 0.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
     wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for node 0.")] = 20,
+    module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT is a module, as in python -m.")] = False,
+    num_processes: Annotated[int | None, _accelerates("num_processes", "N", "Ranks on all machines together.")] = None,
+    mixed_precision: Annotated[str | None, _accelerates("mixed_precision", "P", "no, fp16 or bf16.")] = None,
+    gradient_accumulation_steps: Annotated[
+        int | None, _accelerates("gradient_accumulation_steps", "K", "As --accumulate.")
+    ] = None,
+    multi_gpu: Annotated[bool, _accelerates("multi_gpu", None, "Use all GPUs, and at least 2.")] = False,
+    gpu_ids: Annotated[str | None, _accelerates("gpu_ids", "0,2", "Use only these GPUs.")] = None,
+    num_machines: Annotated[int | None, _accelerates("num_machines", "N", "As --nodes.")] = None,
+    machine_rank: Annotated[int | None, _accelerates("machine_rank", "I", "As --node-rank.")] = None,
+    main_process_ip: Annotated[str | None, _accelerates("main_process_ip", "HOST", "Node 0's address.")] = None,
+    main_process_port: Annotated[int | None, _accelerates("main_process_port", "PORT", "Its port.")] = None,
+    config_file: Annotated[str | None, _accelerates("config_file", "F", "The YAML of `accelerate config`.")] = None,
 ) -> None:
     """Run a script on this machine's devices, or as one node of a cluster."""
-    hardware = {"devices": devices, "virtual": virtual, "shares": shares, "memory": memory, "speeds": speeds}
-    training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
-    training |= {"replicas": replicas, "micro_batches": micro_batches, "offload_optimizer": offload_optimizer}
-    training |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
-    records = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every, "log_to": log_to}
-    job = plan_job(
-        script, arguments or [], {**hardware, **training, **records, "progress": progress, "link": link}, cpu
-    )
-    cluster = find_cluster(nodes, node_rank, coordinator, wait)
+    asked = accelerate_flags.translate(context.params)
+    job = plan_job(script, arguments or [], only_settings(asked), asked["cpu"], asked["environment"], module)
+    cluster = find_cluster(asked["nodes"], asked["node_rank"], asked["coordinator"], wait)
     if cluster is None:
         common.run(lambda: run_locally(job, max_restarts))
     else:

@@ -82,6 +82,15 @@ class Cursor:
         """The watchers' methods of that name which do something. Empty calls would show in a tiny model's step."""
         return [getattr(w, name) for w in self.watchers if getattr(type(w), name) is not getattr(Watcher, name)]
 
+    def begin(self, loop: Pass) -> None:
+        for watcher in self.watchers:
+            watcher.pass_began(loop)
+
+    def end(self, loop: Pass) -> None:
+        self.close(loop)
+        for watcher in self.watchers:
+            watcher.pass_ended(loop)
+
     def advance(self, loop: Pass, share: Share) -> None:
         self.moment = loop.yielded_at = self.moment + 1
         loop.share, loop.may_train, loop.batch_is_spent = share, torch.is_grad_enabled(), False

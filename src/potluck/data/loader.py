@@ -106,11 +106,15 @@ class PreparedLoader(DataLoader[Any]):
         if start is None:
             course.restore_random(in_pass=False)
             return iter(())
-        self.restore(start.loader)
-        randomness.set_states(start.at_open)
-        batches = self._open(start, resumes=True)
+        batches = self.go_on_from(start)
         course.restore_random(in_pass=True)
         return batches
+
+    def go_on_from(self, start: Bookmark) -> Iterator[Any]:
+        """The rest of an earlier pass. The caller must then put the random generators right."""
+        self.restore(start.loader)
+        randomness.set_states(start.at_open)
+        return self._open(start, resumes=True)
 
     def _open(self, start: Bookmark, resumes: bool) -> Iterator[Any]:
         table, deal = self._table, None
@@ -180,8 +184,7 @@ class PreparedLoader(DataLoader[Any]):
         table, cursor, watchers = self._table, self._table.cursor, self._table.cursor.watchers
         moves = table.device.type != "cpu"
         on_load, on_want = cursor.hooks("batch_loaded"), cursor.hooks("batch_wanted")
-        for watcher in watchers:
-            watcher.pass_began(loop)
+        cursor.begin(loop)
         try:
             for batch, share in batches:
                 for hook in on_load:

@@ -20,6 +20,11 @@ def prepare_loader(loader: DataLoader[Any], table: Table, spans_machines: bool) 
         table.notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
     if table.group.size == 1:
         return PreparedLoader(loader, table, read_ahead(loader))
+    return PreparedLoader(loader, table, *require_same_data(loader, table, spans_machines))
+
+
+def require_same_data(loader: DataLoader[Any], table: Table, spans_machines: bool) -> tuple[int, bool]:
+    """Gives the most batches that any rank reads ahead, and whether any keeps its workers."""
     is_stream = isinstance(loader.dataset, IterableDataset)
     facts = {"number of samples": length_of(loader.dataset), "batch_size": loader.batch_size}
     if is_stream:
@@ -35,7 +40,7 @@ def prepare_loader(loader: DataLoader[Any], table: Table, spans_machines: bool) 
                 )
     if not is_stream and main["number of samples"] and (spans_machines or fingerprint.is_plain(loader.dataset)):
         _compare_samples(loader.dataset, table, spans_machines)
-    return PreparedLoader(loader, table, max(report[1] for report in reports), any(r[2] for r in reports))
+    return max(report[1] for report in reports), any(report[2] for report in reports)
 
 
 def _compare_samples(dataset: Any, table: Table, spans_machines: bool) -> None:

@@ -54,3 +54,8 @@ class Share:
     @property
     def total(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def part(self) -> float:
+        """What this rank's mean counts for, of 1."""
+        return self.size / self.total

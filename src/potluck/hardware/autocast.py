@@ -28,6 +28,9 @@ class Autocast:
             return self._emulated()
         return contextlib.nullcontext() if self.dtype is None else torch.autocast(self._kind, self.dtype)
 
+    def for_backward(self) -> AbstractContextManager[Any]:
+        return ProductsInFp32() if self.emulates else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _emulated(self) -> Iterator[None]:
         with ProductsInFp32(), torch.autocast(self._kind, self.dtype):

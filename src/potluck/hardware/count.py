@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -18,10 +19,11 @@ print(torch.get_device_module(found).device_count() if found else 0)
 """
 
 
-def count_accelerators() -> int:
+def count_accelerators(environment: Mapping[str, str] | None = None) -> int:
     if _is_cpu_build():
         return 0
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, errors="replace")
+    command, variables = [sys.executable, "-P", "-c", _PROBE], {**os.environ, **(environment or {})}
+    probe = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
     if probe.returncode != 0:
         reason = (probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"])[-1]
         raise PotluckError(f"PyTorch failed while looking for devices ({reason}). Reinstall it, or pass --cpu.")

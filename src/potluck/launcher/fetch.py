@@ -1,5 +1,6 @@
 """Fetches the host's files into a folder of their own, with the user's consent."""
 
+import builtins
 import hashlib
 import importlib.util
 import json
@@ -13,6 +14,7 @@ import unicodedata
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import BuiltinFunctionType
 
 from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, as_size, printable, say
@@ -89,7 +91,7 @@ async def read_listing(invite: Invite, patience: float) -> Listing:
         return Listing.parse(b"".join([block async for block in _blocks(channel, _MOST_LISTING_BYTES)]))
 
 
-def ask_consent(listing: Listing, folder: Path, is_given: bool) -> None:
+def ask_consent(listing: Listing, folder: Path, is_given: bool, in_a_cell: bool = False) -> None:
     lines = "".join(f"  {as_size(size):>10}  {name}\n" for name, size, _ in listing.files)
     command = printable(shlex.join(["python", listing.script, *listing.arguments]), 100_000)
     say(f"the host offers {len(listing.files)} file(s), {as_size(listing.size)} in all:\n{lines}to run as: {command}")
@@ -102,14 +104,26 @@ def ask_consent(listing: Listing, folder: Path, is_given: bool) -> None:
         say(printable(f"the host does not share {path}. If the script reads it, put a copy at {folder / path}."))
     if is_given:
         return
-    if not sys.stdin or not sys.stdin.isatty():
-        raise PotluckError(
-            f"running the host's code needs your consent, and there is no terminal to ask on. Add --yes. {_OWN_COPY}"
-        )
-    sys.stderr.write(f"Fetch them into {folder} and run that? It can do all that you can on this machine. [y/N] ")
-    sys.stderr.flush()
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise PotluckError(f"nothing was fetched, since you did not agree. Join again to agree. {_OWN_COPY}")
+    answer = _ask(f"Fetch them into {folder} and run that? It can do all that you can on this machine. [y/N] ")
+    own_copy = "Or bring your own copy: potluck.join(invite, function)" if in_a_cell else _OWN_COPY
+    if answer is None:
+        fix = f"Add {'yes=True' if in_a_cell else '--yes'}. {own_copy}"
+        raise PotluckError(f"running the host's code needs your consent, and there is no terminal to ask on. {fix}")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise PotluckError(f"nothing was fetched, since you did not agree. Join again to agree. {own_copy}")
+
+
+def _ask(question: str) -> str | None:
+    """None if nobody is there to answer."""
+    if sys.stdin and sys.stdin.isatty():
+        sys.stderr.write(question)
+        sys.stderr.flush()
+        return sys.stdin.readline()
+    try:
+        # A notebook's kernel replaces `input` with a box under the cell.
+        return None if isinstance(builtins.input, BuiltinFunctionType) else input(question)
+    except (EOFError, NotImplementedError):
+        return None
 
 
 def _is_missing(module: str) -> bool:

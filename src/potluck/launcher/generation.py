@@ -13,6 +13,8 @@ from potluck.launcher.members import Guest
 from potluck.launcher.supervisor import Supervisor
 from potluck.pool.switch import Switch
 
+_NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in run.epochs(n)` around its loop."
+
 
 class Generation:
     def __init__(self, number: int, job: Job, crew: list[Guest], on_report: Callable[[str, int], None]) -> None:
@@ -27,6 +29,7 @@ class Generation:
         self.working = set(crew)
         #: Rank 0 has made a step; and its loop could go on from a saved one.
         self.is_training = self.can_resume = False
+        self.why_not = _NEEDS_EPOCHS
         self.is_broken = False
         self.switch = Switch(range(job.ranks), {guest.channel: ranks for guest, ranks in self.ranks.items()})
         self.supervisor: Supervisor | None = None
@@ -73,6 +76,7 @@ class Generation:
     def _hear(self, kind: str, text: str, number: int) -> None:
         if kind == lifeline.TRAINING:
             self.is_training, self.can_resume, self.newcomers = True, text == lifeline.RESUMABLE, []
+            self.why_not = text if text and not self.can_resume else _NEEDS_EPOCHS
             for guest in self.ranks:
                 guest.has_trained = True
         self._on_report(kind, number)

@@ -24,7 +24,6 @@ from potluck.pool.packets import Packet, ProtocolError
 #: Machines that were started together get this long to be counted together.
 _GATHERING_SECONDS = 0.3
 NO_FILES = "it does not share its files. Bring your own copy: potluck join INVITE SCRIPT [ARGS]"
-_CANNOT_RESUME = "the script cannot go on from a saved step. Write `for epoch in run.epochs(n)` around its loop."
 
 
 class Host:
@@ -102,7 +101,7 @@ class Host:
         if self._is_over:
             return "the run has ended."
         if self._generation is not None and self._generation.is_training and not self._generation.can_resume:
-            return f"training has begun, and {_CANNOT_RESUME}"
+            return f"training has begun, and {self._generation.why_not}"
         return None
 
     def joined(self, guest: Guest, about: str) -> None:
@@ -162,7 +161,7 @@ class Host:
         elif self._is_over:
             say(news)
         elif generation.is_training and not generation.can_resume:
-            self._fail(generation, f"{news} The others would go on, but {_CANNOT_RESUME}")
+            self._fail(generation, f"{news} The others would go on, but {generation.why_not}")
         else:
             self.announce(f"{news} The others go on.")
             for other in self._members.guests:
@@ -192,7 +191,7 @@ class Host:
             return
         changes = [guest for guest in self._members.guests if guest.is_idle == (guest in generation.ranks)]
         if not generation.can_resume:
-            self._turn_away(changes, f"training has begun, and {_CANNOT_RESUME}")
+            self._turn_away(changes, f"training has begun, and {generation.why_not}")
         elif changes:
             generation.supervisor.tell_first(regroup=True)
 

@@ -1,15 +1,18 @@
 """What a launcher is asked to run, and on what: checked before any process starts or any machine is invited."""
 
+import importlib.util
 import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from potluck import settings
 from potluck.errors import PotluckError, SettingError, say
 from potluck.hardware.count import count_accelerators, count_cores
+from potluck.launcher.imports import outside_imports
 from potluck.place import Place
 
 MOST_RANKS = 256
@@ -36,16 +39,28 @@ class Job:
     output: str | None = None
     #: The workers' working folder, if it is not the launcher's.
     folder: str | None = None
+    #: `script` names a module.
+    is_module: bool = False
+    #: `script` only calls a notebook's function, and what the workers print must reach the cell.
+    is_from_a_cell: bool = False
     #: The settings for `Run` that were given as flags.
     command_line: dict[str, Any] = field(default_factory=dict)
 
     def places(self, first_rank: int, world_size: int, **common: Any) -> list[Place]:
         common = {"cpu": self.cpu, "virtual": self.virtual, "command_line": self.command_line, **common}
+        common["memories"] = self.memory
         caps: Sequence[int | None] = self.memory or [None] * self.ranks
         return [
             Place(first_rank + local, world_size, local, self.ranks, memory=caps[local], speed=speed, **common)
             for local, speed in enumerate(self.speeds or [1.0] * self.ranks)
         ]
+
+    def may_need_one_process(self) -> bool:
+        """TensorFlow drives all its devices from one."""
+        if self.ranks == 1 or self.is_module:
+            return False
+        script = Path(self.script).resolve()
+        return "potluck.keras" in outside_imports(script, script.parent)
 
     def require_shares_for(self, count: int, noun: str) -> None:
         if self.shares is not None and len(self.shares) != count:
@@ -60,8 +75,15 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: bool) -> Job:
-    _require_script(script)
+def plan_job(
+    script: str,
+    arguments: list[str],
+    flags: Mapping[str, Any],
+    cpu: bool,
+    environment: Mapping[str, str] | None = None,
+    is_module: bool = False,
+) -> Job:
+    _require_module(script) if is_module else _require_script(script)
     given = settings.checked(flags, settings.as_flag)
     stored = settings.read_file()
     # A device count on the command line replaces both of the file's.
@@ -69,7 +91,7 @@ def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: b
     devices, virtual = counts.get("devices"), counts.get("virtual")
     if devices and virtual:
         raise SettingError("--devices and --virtual exclude each other: the first uses real devices, the second one.")
-    ranks = virtual or _count_ranks(devices, cpu)
+    ranks = virtual or _count_ranks(devices, cpu, environment)
     if ranks > MOST_RANKS:
         raise SettingError(f"{ranks} ranks are too many for one machine: each is a process. Use {MOST_RANKS} at most.")
     asked = stored | given
@@ -97,6 +119,8 @@ def plan_job(script: str, arguments: list[str], flags: Mapping[str, Any], cpu: b
         memory=memory,
         speeds=speeds,
         link=asked.get("link"),
+        environment=dict(environment or {}),
+        is_module=is_module,
         command_line={key: value for key, value in given.items() if key in settings.Settings.__dataclass_fields__},
     )
 
@@ -113,10 +137,19 @@ def _require_script(script: str) -> None:
         raise PotluckError(f"{script} is a notebook. Export it as a script: jupyter nbconvert --to script {script}")
 
 
-def _count_ranks(devices: int | None, cpu: bool) -> int:
+def _require_module(name: str) -> None:
+    """Only its top package is looked for, since finding the rest would run that package's code here."""
+    top = name.partition(".")[0]
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise PotluckError(f"-m takes a module's name, such as project.train, not {name}. For a file, leave out -m.")
+    if not (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):
+        raise PotluckError(f"there is no module {top} in {os.getcwd()} or among the installed ones. Check its name.")
+
+
+def _count_ranks(devices: int | None, cpu: bool, environment: Mapping[str, str] | None) -> int:
     if cpu or devices == 1:
         return devices or 1
-    found = count_accelerators()
+    found = count_accelerators(environment)
     if devices is None:
         return found or 1
     if not found:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+from pathlib import Path
 from typing import Any
 
 from potluck import settings
@@ -15,6 +17,20 @@ from potluck.pool.invite import Invite
 from potluck.pool.link import LinkLostError
 from potluck.pool.packets import DATA, EVERYONE, ProtocolError, control
 from potluck.pool.switch import Switch
+
+
+def read_invite(path: str) -> Invite:
+    """From a file, or from the invite's own text."""
+    if not os.path.isfile(path):
+        return Invite.decode(path)
+    try:
+        raw = Path(path).read_bytes()
+    except OSError as error:
+        raise PotluckError(f"cannot read {path}: {error.strerror}. Paste the invite itself instead.") from None
+    # Windows PowerShell redirects in UTF-16.
+    return Invite.decode(
+        raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    )
 
 
 async def join_pool(job: Job, invite: Invite, patience: float) -> None:

@@ -30,7 +30,7 @@ async def with_restarts(attempt: Callable[[], Awaitable[None]], max_restarts: in
 async def _run_directly(job: Job) -> None:
     with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
         places = job.places(0, job.ranks, shares=job.shares, store_file=os.path.join(folder, "store"))
-        await Supervisor(job, places).run()
+        await Supervisor(job, places).run(first_alone=job.may_need_one_process())
 
 
 async def _run_over_link(job: Job, link: tuple[float, float]) -> None:

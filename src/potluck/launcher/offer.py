@@ -1,6 +1,5 @@
 """The files that a host lets joiners fetch, as they were listed when it started."""
 
-import ast
 import contextlib
 import importlib.metadata
 import json
@@ -16,6 +15,7 @@ from pathspec import GitIgnoreSpec
 
 from potluck.checksum import checksum_of
 from potluck.errors import PotluckError, as_size
+from potluck.launcher.imports import outside_imports
 from potluck.launcher.job import Job
 from potluck.pool.channel import Channel
 from potluck.pool.link import LinkLostError
@@ -68,7 +68,7 @@ async def _send(channel: Channel, blocks: Iterator[bytes]) -> None:
 def make_offer(job: Job, private: Sequence[str | Path]) -> Offer | str:
     """The working folder's files, or the script's folder's if the script lies elsewhere; or why there are none."""
     script, root = Path(job.script).resolve(), Path.cwd().resolve()
-    root = root if script.is_relative_to(root) else script.parent
+    root = root if script.is_relative_to(root) and not job.is_from_a_cell else script.parent
     if root in (Path.home().resolve(), Path(root.anchor)):
         return f"it shares no files from a home or root folder, so the script needs a folder. {_BRING_YOUR_OWN}"
     sizes: dict[str, int] = {}
@@ -170,13 +170,8 @@ def _as_the_joiner_needs(word: str, root: Path, shared: dict[str, int]) -> tuple
 
 def _packages(script: Path, root: Path) -> dict[str, str]:
     """What the script and the modules beside it always import, as the host has it installed."""
-    pending, seen, imported = [script], {script}, set()
-    while pending:
-        for name in _imports_of(pending.pop()):
-            own = [*script.parent.glob(f"{name}.py"), *script.parent.glob(f"{name}/**/*.py")]
-            pending += [path for path in own if path not in seen and path.is_relative_to(root)]
-            seen.update(own)
-            imported |= set() if own or name in sys.stdlib_module_names or name == "potluck" else {name}
+    imported = {name.partition(".")[0] for name in outside_imports(script, root)}
+    imported -= {"potluck", *sys.stdlib_module_names}
     sources = importlib.metadata.packages_distributions() if imported - {"torch", "numpy"} else {}
     names = {module: sources.get(module, [module])[0] for module in sorted(imported)}
     return {module: _pinned(name) for module, name in names.items()}
@@ -187,14 +182,3 @@ def _pinned(name: str) -> str:
         return f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
     except importlib.metadata.PackageNotFoundError:
         return name
-
-
-def _imports_of(path: Path) -> set[str]:
-    """Those at the top level. One under `try`, `if` or `def` may never be needed."""
-    try:
-        statements = ast.parse(path.read_bytes()).body
-    except (SyntaxError, ValueError, OSError):
-        return set()
-    names = [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in statements if isinstance(node, ast.ImportFrom) and node.module and not node.level]
-    return {name.partition(".")[0] for name in names}

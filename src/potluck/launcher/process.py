@@ -1,10 +1,12 @@
 """One worker process: the environment that it starts in, and how it ends."""
 
 import asyncio
+import codecs
 import contextlib
 import os
 import signal
 import sys
+from typing import Any
 
 import psutil
 
@@ -14,6 +16,34 @@ from potluck.place import Place
 
 #: How long a worker has to run its own clean-up, before each harder way of stopping it.
 GRACE_SECONDS = 3
+_START = "from potluck.launcher.worker import main; main()"
+
+
+async def start(job: Job, place: Place, environment: dict[str, str]) -> asyncio.subprocess.Process:
+    with contextlib.ExitStack() as files:
+        output: Any = asyncio.subprocess.PIPE if job.is_from_a_cell else None
+        if job.output is not None:
+            output = files.enter_context(open(job.output, "ab"))
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", _START, *["-m"] * job.is_module, job.script, *job.arguments),
+            env={**environment, **place.as_environment()},
+            stdin=None if place.local_rank == 0 and not job.is_from_a_cell else asyncio.subprocess.DEVNULL,
+            cwd=job.folder,
+            stdout=output,
+            stderr=output,
+        )
+
+
+async def echo(process: asyncio.subprocess.Process) -> None:
+    """Write what the worker prints to `sys.stdout` and `sys.stderr`, which in a notebook are no files."""
+
+    async def pump(pipe: asyncio.StreamReader, stream: str) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while data := await pipe.read(1 << 16):
+            print(decoder.decode(data), end="", file=getattr(sys, stream), flush=True)
+
+    if process.stdout is not None and process.stderr is not None:
+        await asyncio.gather(pump(process.stdout, "stdout"), pump(process.stderr, "stderr"))
 
 
 async def stop(process: asyncio.subprocess.Process, is_leaving: bool, at_once: bool) -> None:
@@ -60,6 +90,8 @@ def common_environment(job: Job, place: Place) -> dict[str, str]:
     environment = {**os.environ, **job.environment}
     if job.threads:
         environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(job.threads)
+    if job.is_from_a_cell:
+        environment["PYTHONIOENCODING"] = "utf-8"
     if sys.platform == "win32":
         # Windows builds of torch have no libuv.
         environment.setdefault("USE_LIBUV", "0")
@@ -68,5 +100,6 @@ def common_environment(job: Job, place: Place) -> dict[str, str]:
     if loopback := network.interface_with("127.0.0.1"):
         environment.setdefault(network.GLOO_INTERFACE, loopback)
     # For a script that calls init_process_group itself.
-    environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(network.free_port()))
+    port = job.environment.get("MASTER_PORT") or str(network.free_port())
+    environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     return environment

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import secrets
 import signal
 import sys
@@ -13,10 +12,17 @@ from dataclasses import dataclass, field
 from potluck import lifeline
 from potluck.errors import PotluckError, say
 from potluck.launcher.job import Job
-from potluck.launcher.process import GRACE_SECONDS, common_environment, describe_exit, stays_suspended, stop
+from potluck.launcher.process import (
+    GRACE_SECONDS,
+    common_environment,
+    describe_exit,
+    echo,
+    start,
+    stays_suspended,
+    stop,
+)
 from potluck.place import Place
 
-_START = "from potluck.launcher.worker import main; main()"
 #: How long the cause of a rank's lost contact has to show itself.
 _CAUSE_SECONDS = 2
 #: How long one rank may wait in `Run()` before the ranks that are not there yet are named.
@@ -75,34 +81,47 @@ class Supervisor:
         self._job = job
         self._places = places
         self._workers = [_Worker(place.rank) for place in places]
+        self._places_waiting: list[Place] = []
+        self._has_run_or_ended = asyncio.Event()
+        self._watchers: list[asyncio.Task[None]] = []
+        self._echoes: list[asyncio.Task[None]] = []
         self._outcome: asyncio.Future[RunFailedError | None] = asyncio.get_running_loop().create_future()
 
-    async def run(self) -> None:
-        """Returns when all workers have succeeded. No worker outlives this call."""
+    async def run(self, first_alone: bool = False) -> None:
+        """Returns when all workers have succeeded. No worker outlives this call.
+
+        With `first_alone`, the others start only if the first makes a Run.
+        """
         server = await asyncio.start_server(self._listen, "127.0.0.1", 0, limit=1 << 20)
-        watchers = []
-        output = None if self._job.output is None else os.open(self._job.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        port, self._places_waiting = server.sockets[0].getsockname()[1], self._places[1:] if first_alone else []
+        self._workers = self._workers[:1] if first_alone else self._workers
+        late_start = asyncio.create_task(self._start_the_waiting(port))
         try:
-            for worker, place in zip(self._workers, self._places, strict=True):
-                line = f"{server.sockets[0].getsockname()[1]}:{worker.token}"
-                worker.process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-c", _START, self._job.script, *self._job.arguments),
-                    env={**self._environment, **place.as_environment(), lifeline.VARIABLE: line},
-                    stdin=None if place.local_rank == 0 else asyncio.subprocess.DEVNULL,
-                    cwd=self._job.folder,
-                    stdout=output,
-                    stderr=output,
-                )
-                watchers.append(asyncio.create_task(self._watch(worker, worker.process)))
+            for worker, place in zip(list(self._workers), self._places, strict=False):
+                await self._start(worker, place, port)
             if (failure := await self._await_outcome()) is not None:
                 raise failure
         finally:
             self.end(None)
+            await late_start
             await self._stop_all()
-            await asyncio.gather(*watchers)
+            await asyncio.gather(*self._watchers)
+            if self._echoes:
+                # Not for long: a worker's own child may keep the pipes open.
+                await asyncio.wait(self._echoes, timeout=1)
             server.close()
-            if output is not None:
-                os.close(output)
+
+    async def _start(self, worker: _Worker, place: Place, port: int) -> None:
+        environment = {**self._environment, lifeline.VARIABLE: f"{port}:{worker.token}"}
+        worker.process = await start(self._job, place, environment)
+        self._watchers.append(asyncio.create_task(self._watch(worker, worker.process)))
+        self._echoes.append(asyncio.create_task(echo(worker.process)))
+
+    async def _start_the_waiting(self, port: int) -> None:
+        await self._has_run_or_ended.wait()
+        for place in [] if self._outcome.done() else self._places_waiting:
+            self._workers.append(worker := _Worker(place.rank))
+            await self._start(worker, place, port)
 
     @property
     def is_signalled(self) -> bool:
@@ -160,6 +179,7 @@ class Supervisor:
             failure = RunStoppedError(f"error: {failure}", failure.status)
         if not self._outcome.done():
             self._outcome.set_result(failure)
+        self._has_run_or_ended.set()
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         worker = None
@@ -180,7 +200,10 @@ class Supervisor:
             if not any(other.made_run for other in self._workers):
                 loop.call_later(_LATE_SECONDS, self._name_latecomers)
             worker.made_run = True
+            self._has_run_or_ended.set()
             self._check_progress()
+        elif kind == lifeline.ALONE:
+            worker.made_run = True
         elif kind == lifeline.SAVES:
             self._saves = True
         elif kind in (lifeline.TRAINING, lifeline.DRAG):

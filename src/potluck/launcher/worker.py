@@ -4,6 +4,7 @@ import io
 import math
 import os
 import pkgutil
+import runpy
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ from types import ModuleType
 from potluck import lifeline
 from potluck.errors import PeerLostError, PoolEndedError, PotluckError, advice_on
 from potluck.halt import Stopped
+from potluck.launcher.after_import import AfterImport
 
 #: Names a function to call before the script, as `module:function`.
 PROLOGUE = "POTLUCK_PROLOGUE"
@@ -26,11 +28,12 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     del sys.argv[0]
     _take_ctrl_c_once()
+    AfterImport("accelerate.state", "potluck.integrations.stock_accelerate:steer")
     try:
         if prologue := os.environ.pop(PROLOGUE, None):
             pkgutil.resolve_name(prologue)()
         try:
-            _run_script(os.path.abspath(sys.argv[0]))
+            _run_module() if sys.argv[0] == "-m" else _run_script(os.path.abspath(sys.argv[0]))
         except PoolEndedError:
             if os.getpid() == owner:
                 (lifeline.on_loss or lifeline.leave_to_regroup)()
@@ -68,6 +71,14 @@ def _run_script(path: str) -> None:
     with open(path, "rb") as file:
         source = file.read()
     exec(compile(source, path, "exec", dont_inherit=True), vars(script))
+
+
+def _run_module() -> None:
+    name = sys.argv.pop(1)
+    sys.modules["__main__"] = ModuleType("__main__")
+    sys.path.insert(0, os.getcwd())
+    # What `python -m` itself calls.
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
 def _describe(error: BaseException) -> tuple[str, str, int]:

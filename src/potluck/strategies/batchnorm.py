@@ -81,13 +81,13 @@ class SharedBatchNorm(ForwardPatch):
     def __init__(self, module: nn.Module, group: Group, cursor: Cursor) -> None:
         super().__init__(module)
         self.group = group
-        self._cursor = cursor
+        self.cursor = cursor
 
     # The lazy form of `torch.compiler.disable`, which would import the compiler now.
     @torch._disable_dynamo
     def __call__(self, input: Tensor) -> Tensor:
         norm: Any = self.module
-        share = self._cursor.share
+        share = self.cursor.share
         uses_batch = norm.training or norm.running_mean is None
         if not uses_batch or (share is None and not torch.is_grad_enabled()):
             return nn.BatchNorm1d.forward(norm, input)

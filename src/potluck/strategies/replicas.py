@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from potluck import wire
 from potluck.data.cursor import Cursor
@@ -29,18 +30,27 @@ _HEADER = struct.Struct("<dQB?")
 class Replicas:
     def __init__(self, layout: Layout, steering: Steering, cursor: Cursor, notes: Notes, halt: Halt) -> None:
         self.layout = layout
+        #: As under DistributedDataParallel, only SyncBatchNorm sees the global batch.
+        self.keeps_norms_apart = False
+        self._group = layout.group
+        self._steering = steering
+        self._method = self._norms_method = steering.method
+        self._cursor = cursor
+        self._notes = notes
+        self._halt = halt
+        self._hooks: list[RemovableHandle] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of all models and optimizers."""
+        while self._hooks:
+            self._hooks.pop().remove()
         #: Every parameter of the prepared models and optimizers. A parameter's key is its position.
         self.parameters: list[Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         #: A backward exchanges BatchNorm's statistics, so even a rank of weight zero has gradients to give.
         self.joins_statistics = False
-        self._group = layout.group
-        self._steering = steering
-        self._method = self._norms_method = steering.method
         self._local: LocalSync | None = None
-        self._cursor = cursor
-        self._notes = notes
-        self._halt = halt
         self._keys: dict[int, int] = {}
         self._unwatched: list[int] = []
         self._embeddings: set[int] = set()
@@ -59,6 +69,10 @@ class Replicas:
     def steps_apart(self) -> bool:
         return self._method == "local"
 
+    @property
+    def is_apart(self) -> bool:
+        return self._local is not None and self._local.is_apart
+
     def knows(self, parameter: Tensor) -> bool:
         return id(parameter) in self._keys
 
@@ -66,10 +80,11 @@ class Replicas:
         """Before the first model."""
         self.layout, self._method = layout, self._steering.method
 
-    def add_parameters(self, parameters: Iterable[Tensor]) -> None:
+    def add_parameters(self, parameters: Iterable[Tensor], embeddings: Iterable[Tensor] = ()) -> None:
         new = [parameter for parameter in parameters if not self.knows(parameter)]
         agreement.copy_from_main(new, self._group)
         self._enrol(new)
+        self._embeddings.update(self._keys[id(table)] for table in embeddings)
 
     def _enrol(self, parameters: Iterable[Tensor]) -> None:
         for parameter in [parameter for parameter in parameters if not self.knows(parameter)]:
@@ -151,7 +166,7 @@ class Replicas:
 
     def agree_if_apart(self, label: str) -> None:
         """Weights that an evaluation has just seen stay as they are."""
-        if self._local is not None and self._local.is_apart:
+        if self.is_apart:
             self.agree(label, thorough=True)
 
     def _step_apart(
@@ -199,16 +214,19 @@ class Replicas:
             totals[key] = total.to_sparse(1) if key in self._sparse else total
         return totals, sum(self._group.one_a_lane(weights))
 
+    def take_strays(self) -> list[Tensor]:
+        """The gradients that came from a plain `loss.backward()` since the last call."""
+        gradients = [self.parameters[key].grad for key in self._strays]
+        self._strays.clear()
+        return [gradient for gradient in gradients if gradient is not None]
+
     def refuse_stray_gradients(self) -> None:
         """Raise if a gradient that never went through `run.backward` is about to be used."""
-        if self._strays:
-            gradients = [self.parameters[key].grad for key in self._strays]
-            self._strays.clear()
-            if any(g is not None and (g.is_sparse or bool(self.layout.local(g).any())) for g in gradients):
-                raise PotluckError(
-                    "a gradient came from loss.backward(), so it holds this rank's share alone. "
-                    "Call run.backward(loss) instead, or zero_grad() after a backward that is not for training."
-                )
+        if self._strays and any(g.is_sparse or bool(self.layout.local(g).any()) for g in self.take_strays()):
+            raise PotluckError(
+                "a gradient came from loss.backward(), so it holds this rank's share alone. "
+                "Call run.backward(loss) instead, or zero_grad() after a backward that is not for training."
+            )
 
     def _new_sync(self) -> _Sync:
         if isinstance(self.layout, Divided):
@@ -224,19 +242,23 @@ class Replicas:
 
     def _add_batch_norm(self, module: nn.Module) -> None:
         self._norms.append(module)
+        if self.keeps_norms_apart and not isinstance(module, nn.SyncBatchNorm):
+            return
         if not batchnorm.is_stock(module):
             self._notes.once(
                 f"{type(module).__name__} has a forward of its own, so it normalises each share apart. "
                 "For the global batch's statistics, use torch's BatchNorm layers."
             )
             return
-        if not batchnorm.SharedBatchNorm.is_on(module):
-            self._shared_norms.append(batchnorm.SharedBatchNorm(module, self.layout.peers, self._cursor))
+        shared = batchnorm.SharedBatchNorm.find(module) or batchnorm.SharedBatchNorm(module, Group(), self._cursor)
+        # An earlier run may have prepared it.
+        shared.cursor = self._cursor
+        self._shared_norms.append(shared)
         self._set_batch_norms()
 
     def _set_batch_norms(self) -> None:
         self._norms_method = self._method
-        if not any(map(batchnorm.is_stock, self._norms)):
+        if not self._shared_norms:
             return
         self.joins_statistics = self._method == "exact"
         for shared in self._shared_norms:
@@ -260,7 +282,7 @@ class Replicas:
         if self._group.size > 1 and any(self.parameters[key].requires_grad for key in self._unwatched):
             for key in self._unwatched:
                 if self.parameters[key].requires_grad:
-                    self.parameters[key].register_post_accumulate_grad_hook(self._hook_for(key))
+                    self._hooks.append(self.parameters[key].register_post_accumulate_grad_hook(self._hook_for(key)))
             self._unwatched = [key for key in self._unwatched if not self.parameters[key].requires_grad]
 
     def _hook_for(self, key: int) -> Callable[[Tensor], None]:

@@ -1,0 +1,9 @@
+"""In place of `accelerate.data_loader`."""
+
+from potluck.integrations.accelerate.absent import lookup_for
+from potluck.integrations.accelerate.helpers import prepare_data_loader
+from potluck.integrations.accelerate.loader import skip_first_batches
+from potluck.integrations.accelerate.samplers import SeedableRandomSampler
+
+__all__ = ["SeedableRandomSampler", "prepare_data_loader", "skip_first_batches"]
+__getattr__ = lookup_for(__name__)

@@ -1,0 +1,1 @@
+"""Other libraries' training loops, and notebooks, on Potluck's devices and pools."""

@@ -1,0 +1,84 @@
+"""Accelerate's way of dealing: a loader's batches go to the ranks in turn, and a short last turn is filled up."""
+
+import enum
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from potluck.data.shares import cut
+
+
+class Ending(enum.Enum):
+    """What becomes of a last turn that is short."""
+
+    #: It is filled with the first turn's samples, up to whole batches; or only until it divides evenly.
+    REPEAT, REPEAT_FEW = enum.auto(), enum.auto()
+    #: It stays short, and a rank with no samples gets a filler that does not count; or gets nothing.
+    FILLER, UNEVEN = enum.auto(), enum.auto()
+
+
+@dataclass(frozen=True)
+class Turn:
+    #: The global batch, and each rank's number of its samples.
+    samples: list[Any]
+    sizes: tuple[int, ...]
+    #: How many of the samples are no repeats.
+    real: int
+
+
+@dataclass(frozen=True)
+class Rules:
+    ranks: int
+    #: None where batches have no set size.
+    batch_size: int | None
+    drop_last: bool
+    #: Each batch is a whole turn.
+    splits: bool
+    ending: Ending
+
+    def count(self, batches: int, rank: int) -> int:
+        """A rank's turns, given the loader's length."""
+        if self.splits:
+            return batches
+        whole, spare = divmod(batches, self.ranks)
+        return whole + (not self.drop_last and spare > (rank if self.ending is Ending.UNEVEN else 0))
+
+    def turns(self, batches: Iterable[list[Any]]) -> Iterator[Turn]:
+        width, source = 1 if self.splits else self.ranks, iter(batches)
+        first = group = list(itertools.islice(source, width))
+        while group:
+            following = list(itertools.islice(source, width))
+            is_short = len(group) < width or len(group[-1]) < (self.batch_size or 0)
+            if following or not is_short or self.ranks == 1:
+                yield self._as_it_is(group)
+            elif not self.drop_last:
+                yield self._filled(group, first)
+            group = following
+
+    def _as_it_is(self, group: list[list[Any]]) -> Turn:
+        samples = _joined(group)
+        if self.splits and self.ending is Ending.UNEVEN and self.batch_size:
+            each = self.batch_size // self.ranks
+            sizes = tuple(len(samples[rank * each : (rank + 1) * each]) for rank in range(self.ranks))
+        elif self.splits:
+            sizes = cut(len(samples), (1.0,) * self.ranks)
+        else:
+            sizes = (*map(len, group), *[0] * (self.ranks - len(group)))
+        return Turn(samples, sizes, len(samples))
+
+    def _filled(self, group: list[list[Any]], first: list[list[Any]]) -> Turn:
+        samples = _joined(group)
+        if self.ending in (Ending.FILLER, Ending.UNEVEN):
+            return self._as_it_is(group)
+        if self.batch_size is None:
+            group = group + list(itertools.islice(itertools.cycle(first), self.ranks - len(group)))
+            return Turn(_joined(group), tuple(map(len, group)), len(samples))
+        each = self.batch_size // self.ranks if self.splits else self.batch_size
+        each = -(-len(samples) // self.ranks) if self.ending is Ending.REPEAT_FEW else each
+        repeats = itertools.islice(itertools.cycle(_joined(first)), each * self.ranks - len(samples))
+        return Turn([*samples, *repeats], (each,) * self.ranks, len(samples))
+
+
+def _joined(batches: list[list[Any]]) -> list[Any]:
+    return [sample for batch in batches for sample in batch]

@@ -1,0 +1,54 @@
+"""The callback that puts `model.fit` in a pool."""
+
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from potluck.errors import SettingError
+from potluck.integrations.keras.devices import has_other_processes
+from potluck.place import find_place
+
+if TYPE_CHECKING:
+    from potluck.integrations.keras.fit import PooledFit
+
+
+class PoolCallback(keras.callbacks.Callback):
+    """Each rank trains on its share of every batch, and the ranks merge their weights by local sync.
+
+    Give all ranks the same data. `batch_size` is the global batch. In a single process this does nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        if keras.backend.backend() not in ("tensorflow", "torch"):
+            raise SettingError(
+                f"PoolCallback does not run on Keras's {keras.backend.backend()} backend. "
+                "Set KERAS_BACKEND to tensorflow or torch."
+            )
+        self._fit: PooledFit | None = None
+        self._harness = None
+        if has_other_processes():
+            from potluck.integrations.keras.fit import connect
+
+            # Now, since `fit` sets up its shuffling before it calls a callback.
+            self._harness = connect()
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, which should be the one to write files."""
+        return find_place().rank == 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._harness is not None:
+            from potluck.integrations.keras.fit import PooledFit
+
+            self._fit = PooledFit(self.model, self._harness, self.params.get("steps"))
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._fit is not None:
+            self._fit.begin_epoch(epoch)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.end(self.params["epochs"])

@@ -1,0 +1,194 @@
+"""TensorFlow's logical devices, the strategy over them, and the precision that they can run."""
+
+import contextlib
+import functools
+import sys
+import threading
+from typing import Any
+
+import keras
+
+from potluck import lifeline, settings
+from potluck.diagnosis.system import system_facts
+from potluck.errors import Notes, PotluckError, SettingError
+from potluck.hardware.precision import DeviceFacts, choose
+from potluck.place import Place, find_place
+
+_POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
+#: Of a GPU's memory, the part that its logical devices share by default. CUDA needs the rest.
+_USABLE = 0.85
+_MIB = 1 << 20
+_taken_over = threading.Event()
+
+
+def has_other_processes() -> bool:
+    place = find_place()
+    return bool(place.machine) or (place.world_size > 1 and not _taken_over.is_set())
+
+
+@functools.cache
+def _notes() -> Notes:
+    return Notes(speaks=find_place().local_rank == 0)
+
+
+def set_up() -> None:
+    """Do what the launcher was asked for, while TensorFlow still allows it."""
+    place = find_place()
+    if keras.backend.backend() == "tensorflow":
+        # Only `strategy` depends on it, and says so if it was too late.
+        with contextlib.suppress(RuntimeError, ValueError):
+            _claim_for_tensorflow(place)
+    elif keras.backend.backend() == "torch" and (place.cpu or place.local_size > 1):
+        from potluck.hardware.devices import claim_device
+
+        keras.device(str(claim_device(place, _notes()))).__enter__()
+    if precision := place.command_line.get("precision") or settings.read_file().get("precision"):
+        _apply(precision)
+
+
+def set_precision(precision: str) -> str:
+    """Set Keras's policy to `fp32`, `bf16`, `fp16` or `auto`, before the model is built. Gives what really runs.
+
+    The command line overrules it.
+    """
+    resolved, overruled = settings.resolve(find_place().command_line, {"precision": precision})
+    for note in overruled:
+        _notes().once(note)
+    return _apply(resolved.precision or "fp32")
+
+
+def strategy(virtual: int | None = None, memory: str | None = None) -> Any:
+    """A `tf.distribute` strategy over the launcher's devices, or over `virtual` logical ones with `memory` each.
+
+    In a pool each process has one device, so there it is TensorFlow's default strategy.
+    """
+    if keras.backend.backend() != "tensorflow":
+        raise SettingError(
+            f"tf.distribute needs Keras's TensorFlow backend, and this is {keras.backend.backend()}. "
+            "Set KERAS_BACKEND=tensorflow, or pass potluck.keras.PoolCallback() to fit."
+        )
+    import tensorflow as tf
+
+    from potluck.integrations.keras.mirrored import ExactMirroredStrategy
+
+    place, asked = find_place(), settings.checked({"virtual": virtual, "memory": memory})
+    if place.pool_port is not None or place.spans_machines:
+        return tf.distribute.get_strategy()
+    if place.local_size > 1 and virtual not in (None, place.local_size):
+        _notes().once(f"the launcher's {place.local_size} devices overrule virtual={virtual} in the script.")
+    count = place.local_size if place.local_size > 1 else asked.get("virtual")
+    limits = place.memories or asked.get("memory")
+    if count and (place.virtual or place.local_size == 1 or not _gpus()):
+        _require_logical_devices(count, [limits] * count if isinstance(limits, int) else limits)
+    elif limits:
+        _notes().once("memory is set aside: TensorFlow limits only logical devices. Add --virtual N.")
+    _take_over(place)
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return ExactMirroredStrategy([device.name for device in devices[: count or (1 if lifeline.is_held() else None)]])
+
+
+def _gpus() -> list[Any]:
+    import tensorflow as tf
+
+    return list(tf.config.get_visible_devices("GPU"))
+
+
+def _claim_for_tensorflow(place: Place) -> None:
+    import tensorflow as tf
+
+    gpus = _gpus()
+    # Rank 0 may go on to drive all of this machine's devices.
+    may_take_over = place.rank == 0 and place.local_size > 1 and place.pool_port is None and not place.spans_machines
+    if place.cpu:
+        tf.config.set_visible_devices([], "GPU")
+    elif gpus and not place.virtual and place.local_size > 1:
+        own = gpus if may_take_over else [gpus[place.local_rank % len(gpus)]]
+        tf.config.set_visible_devices(own, "GPU")
+        for gpu in own:
+            tf.config.experimental.set_memory_growth(gpu, True)
+    if place.virtual or (may_take_over and not _gpus()):
+        limits = place.memories if may_take_over or place.memory is None else [place.memory]
+        _divide(place.local_size if may_take_over else 1, limits, place.local_size)
+    elif place.memory is not None and place.local_size == 1:
+        _divide(1, [place.memory], 1)
+
+
+def _divide(count: int, limits: list[int] | None, sharers: int) -> None:
+    """The first GPU, or else the CPU. Without `limits`, each device gets one of `sharers` parts of the memory."""
+    import tensorflow as tf
+
+    if gpus := _gpus()[:1]:
+        sizes = [limit // _MIB for limit in limits] if limits else [int(_USABLE * _gpu_mib() / sharers)] * count
+        tf.config.set_visible_devices(gpus, "GPU")
+    else:
+        sizes = [None] * count  # type: ignore[list-item]
+        if limits:
+            _notes().once("the memory limit is not applied: TensorFlow limits only a GPU's logical devices.")
+    device = (gpus or tf.config.list_physical_devices("CPU"))[0]
+    tf.config.set_logical_device_configuration(device, [tf.config.LogicalDeviceConfiguration(size) for size in sizes])
+
+
+def _gpu_mib() -> int:
+    """TensorFlow does not say, so the driver is asked. With several cards, the smallest is safe."""
+    sizes = [gpu["memory_gib"] for gpu in system_facts().get("gpus") or [] if gpu.get("memory_gib")]
+    if not sizes:
+        raise SettingError("the GPU's memory is unknown, and logical devices need a limit. Pass --memory, as in 2GiB.")
+    return int(1024 * min(sizes))
+
+
+def _require_logical_devices(count: int, limits: list[int] | None) -> None:
+    if limits is not None and len(limits) != count:
+        raise SettingError(f"memory has {len(limits)} sizes for {count} devices. Give one, or one for each.")
+    try:
+        _divide(count, limits, count)
+    except PotluckError:
+        raise
+    except RuntimeError:
+        raise PotluckError(
+            f"TensorFlow has started already, so it is too late to give it {count} logical devices. Import "
+            "potluck.keras and call its strategy() before any tensor, data set or model is made. In a notebook, "
+            "restart the kernel first."
+        ) from None
+    except ValueError as error:
+        raise SettingError(f"TensorFlow cannot make logical devices: {error}. Leave out set_memory_growth.") from None
+
+
+def _take_over(place: Place) -> None:
+    """From here on this process is the whole run."""
+    lifeline.tell(lifeline.ALONE)
+    if place.rank > 0:
+        sys.exit(0)
+    unmet = [key for key, value in place.command_line.items() if key != "precision" and value]
+    if unmet := unmet + ["shares"] * (place.shares is not None):
+        _notes().once(f"{', '.join(map(settings.as_flag, unmet))} has no effect: tf.distribute runs this loop.")
+    _taken_over.set()
+
+
+def _apply(requested: str) -> str:
+    """One policy serves all of a process's devices, so the least able one decides."""
+    choices = [choose(requested, facts) for facts in ([] if requested == "fp32" else _devices())]
+    choice = min(choices, key=lambda choice: ["fp32", "fp16", "bf16"].index(choice.precision), default=None)
+    if choice is not None and choice.note:
+        _notes().once(choice.note)
+    running = "fp32" if choice is None else choice.precision
+    keras.mixed_precision.set_global_policy(_POLICIES[running])
+    return running
+
+
+def _devices() -> list[DeviceFacts]:
+    if keras.backend.backend() == "tensorflow" and (gpus := _gpus()):
+        import tensorflow as tf
+
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        return [_gpu_facts(each.get("device_name", "the GPU"), each.get("compute_capability")) for each in details]
+    import torch
+
+    from potluck.hardware.devices import claim_device, describe
+
+    is_torch = keras.backend.backend() == "torch"
+    return [describe(claim_device(find_place(), _notes()) if is_torch else torch.device("cpu"))]
+
+
+def _gpu_facts(name: str, capability: tuple[int, int] | None) -> DeviceFacts:
+    """Only NVIDIA's cards have a capability. Apple's and AMD's all run fp16."""
+    return DeviceFacts("cuda", name, capability) if capability else DeviceFacts("gpu", name, native_fp16=True)

@@ -1,0 +1,158 @@
+"""One call of `model.fit` on one of a pool's ranks."""
+
+import itertools
+import secrets
+from pathlib import Path
+from typing import Any
+
+import keras
+import torch
+
+from potluck.data import fingerprint, randomness
+from potluck.data.cursor import Bookmark, Pass
+from potluck.data.shares import Share, cut, span
+from potluck.integrations.harness import Harness, Library
+from potluck.integrations.keras.weights import Weights, as_tensor
+from potluck.integrations.regrouping import Regrouper
+
+_LIBRARY = Library(
+    "potluck.keras",
+    {
+        "accumulate": "the optimizer's gradient_accumulation_steps",
+        "activation_checkpointing": "keras.remat",
+        "checkpoint_dir": "keras.callbacks.ModelCheckpoint",
+        "log_to": "keras.callbacks.CSVLogger or TensorBoard",
+        "progress": "fit(verbose=...)",
+    },
+    shows_gradients=False,
+)
+_FILE = "fit.pt"
+
+
+def connect() -> Harness:
+    """Also makes the ranks shuffle alike."""
+    harness = Harness(_LIBRARY, {})
+    seed, states = harness.process.from_rank("a seed", [secrets.randbits(31), randomness.get_states()])
+    randomness.set_states(states)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        if tf.compat.v1.random.get_seed(None)[0] is None:
+            tf.random.set_seed(seed)
+    return harness
+
+
+class PooledFit:
+    def __init__(self, model: Any, harness: Harness, steps: int | None) -> None:
+        self._model = model
+        self._harness = harness
+        self._steps = steps
+        self._weights: Weights | None = None
+        self._loop: Pass | None = None
+        self._epoch = self._batch = self._skips = 0
+        self._logs: Any = {}
+        self._regrouper = Regrouper(harness, self._save)
+        with self._regrouper.saved() as folder:
+            self._saved = None if folder is None else torch.load(folder / _FILE, weights_only=True)
+        if self._saved is not None:
+            model._initial_epoch, self._skips = self._saved["epoch"], self._saved["batch"]
+            harness.notes.once(f"going on from batch {self._skips} of epoch {self._saved['epoch']}.")
+        # A `fit` that failed may have left its stand-in there.
+        earlier = getattr(model.train_function, "__self__", None)
+        self._train: Any = earlier._train if isinstance(earlier, PooledFit) else model.train_function
+        model.train_function = self._train_on
+        # Keras calls this after an epoch's last batch, and so before validation and any callback.
+        model._get_metrics_result_or_logs = self._shared_logs
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch, self._batch = epoch, 0
+        self._loop = Pass("fit", Bookmark({}, []), self._steps, self._harness.cursor.moment)
+        self._harness.cursor.begin(self._loop)
+
+    def end(self, epochs: int) -> None:
+        model = self._model
+        model.train_function, model._initial_epoch = self._train, None
+        del model._get_metrics_result_or_logs
+        if self._saved is not None:
+            # Nothing was left to train.
+            for variable, value in zip(model.weights, self._saved["weights"], strict=False):
+                variable.assign(value.numpy())
+        self._epoch, self._batch = epochs, 0
+        self._regrouper.training_ended()
+
+    def _train_on(self, batches: Any) -> Any:
+        """TensorFlow's backend passes the epoch's iterator, and torch's the next batches."""
+        if not (batches := list(itertools.islice(batches, self._model.steps_per_execution))):
+            raise StopIteration
+        for batch in batches:
+            if self._skips:
+                self._skips, self._batch = self._skips - 1, self._batch + 1
+            else:
+                self._step(batch)
+        return self._logs
+
+    def _step(self, batch: Any) -> None:
+        harness, loop = self._harness, self._loop
+        assert loop is not None
+        weights = self._weights = self._weights or self._begin(batch)
+        if self._regrouper.is_wanted:
+            with weights.shown():
+                harness.replicas.agree("a change of members", thorough=True)
+            self._regrouper.leave_if_wanted()
+        size = next(len(leaf) for leaf in keras.tree.flatten(batch) if leaf is not None)
+        share = Share(cut(size, harness.table.proportions.current), harness.group.rank)
+        own = keras.tree.map_structure(lambda t: None if t is None else t[span(share.sizes, share.rank)], batch)
+        harness.cursor.advance(loop, share)
+        harness.cursor.spend()
+
+        def train() -> None:
+            self._logs, self._batch = self._train([own]), self._batch + 1
+
+        if harness.group.size == 1:
+            train()
+        else:
+            if not harness.replicas.is_apart:
+                # Local sync must see the weights while all ranks have the same, and Keras updates within its step.
+                with weights.shown():
+                    harness.replicas.backward_and_sum(lambda: None, 0, 0.0, overlap=False)
+            with weights.shown():
+                harness.replicas.backward_and_sum(train, 0, share.size, overlap=False)
+        for hook in harness.cursor.hooks("batch_wanted"):
+            hook(loop)
+        self._regrouper.step_ended()
+
+    def _begin(self, batch: Any) -> Weights:
+        model, harness = self._model, self._harness
+        model._symbolic_build(data_batch=batch)
+        if self._saved is not None:
+            saved, self._saved = self._saved["weights"] + self._saved["optimizer"], None
+            for variable, value in zip([*model.weights, *model.optimizer.variables], saved, strict=True):
+                variable.assign(value.numpy())
+        # Labels, where there are any, since augmentation leaves them alone.
+        labels = keras.ops.convert_to_numpy([leaf for leaf in keras.tree.flatten(batch) if leaf is not None][-1])
+        main, *others = harness.group.meet_json("the first batch", fingerprint.digest(labels))
+        if not all(fingerprint.agree(main, theirs) for theirs in others):
+            harness.notes.once(
+                "the ranks' batches differ, so an epoch may repeat or miss samples. Give every machine the same "
+                "data, and call keras.utils.set_random_seed before it is shuffled."
+            )
+        return Weights(model, harness)
+
+    def _shared_logs(self, logs: Any) -> Any:
+        """The ranks agree on the weights and on the epoch's figures, so that callbacks decide alike."""
+        model, harness = self._model, self._harness
+        logs = type(model)._get_metrics_result_or_logs(model, logs)
+        loop, self._loop = self._loop, None
+        samples = 1 if loop is None else loop.own_samples
+        if loop is not None and self._weights is not None:
+            loop.is_finished, self._epoch, self._batch = True, self._epoch + 1, 0
+            with self._weights.shown():
+                harness.cursor.end(loop)
+                self._weights.average_statistics(samples)
+        return harness.mean(keras.tree.map_structure(keras.ops.convert_to_numpy, dict(logs)), samples)
+
+    def _save(self, folder: Path) -> None:
+        is_over = self._steps is not None and self._batch >= self._steps
+        state = {"epoch": self._epoch + is_over, "batch": 0 if is_over else self._batch}
+        values = {"weights": self._model.weights, "optimizer": self._model.optimizer.variables}
+        torch.save(state | {name: list(map(as_tensor, each)) for name, each in values.items()}, folder / _FILE)

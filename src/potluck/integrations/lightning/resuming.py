@@ -1,0 +1,98 @@
+"""Lightning's checkpoints with the place in the data, read without a shared disk, and taken when a pool regroups."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck import wire
+from potluck.integrations.harness import Harness
+from potluck.integrations.lending import lent
+from potluck.integrations.lightning import pl
+from potluck.integrations.lightning.loader import LightningLoader
+from potluck.integrations.regrouping import Regrouper
+from potluck.tensor_bytes import bytes_of
+
+_KEY, _FILE = "potluck_loaders", "rescue.ckpt"
+_PROGRESS = ("epoch", "global_step", "loops", _KEY)
+
+
+class Resumer(pl.Callback):
+    def __init__(self, trainer: Any, harness: Harness) -> None:
+        #: The training loaders, and a loaded checkpoint's positions for those that are yet to be made.
+        self.loaders: list[LightningLoader] = []
+        self.positions: list[dict[str, Any]] = []
+        self.is_saving_alone = False
+        self._trainer = trainer
+        self._harness = harness
+        self._regrouper = Regrouper(harness, self._save_alone) if trainer.state.fn == "fit" else None
+        #: Lightning's counters after the last finished step. They run ahead of the weights within a step.
+        self._progress: dict[str, Any] = {}
+        self._is_between_steps = False
+        trainer._checkpoint_connector.resume_start = self._resume_start
+        trainer.callbacks.insert(0, self)
+
+    def remove(self) -> None:
+        del self._trainer._checkpoint_connector.resume_start
+        self._trainer.callbacks.remove(self)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = self._packed_positions()
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if _KEY in checkpoint and self._regrouper is not None:
+            self.positions = wire.decode(bytes(bytes_of(checkpoint[_KEY])))
+            if self.positions:
+                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self._regrouper is not None and self._is_between_steps:
+            self._regrouper.leave_if_wanted()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._is_between_steps = not trainer.fit_loop._should_accumulate()
+        if self._regrouper is not None and self._is_between_steps and self._harness.place.machine:
+            self._note_progress()
+            self._regrouper.step_ended()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        if self._harness.place.machine:
+            self._note_progress()
+
+    def on_train_end(self, *_: Any) -> None:
+        assert self._regrouper is not None
+        self._progress = {}
+        self._regrouper.training_ended()
+
+    def _packed_positions(self) -> torch.Tensor:
+        """As a tensor, so that the checkpoint still loads with `weights_only`."""
+        is_over = self._trainer.is_last_batch
+        packed = wire.encode([loader.position(is_over) for loader in self.loaders])
+        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+    def _note_progress(self) -> None:
+        trainer = self._trainer
+        if self._harness.group.rank == 0:
+            loops = trainer._checkpoint_connector._get_loops_state_dict()
+            values = trainer.current_epoch, trainer.global_step, loops, self._packed_positions()
+            self._progress = dict(zip(_PROGRESS, values, strict=True))
+
+    def _save_alone(self, folder: Path) -> None:
+        self.is_saving_alone = True
+        try:
+            checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
+        finally:
+            self.is_saving_alone = False
+        torch.save(checkpoint | self._progress, folder / _FILE)
+
+    def _resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        connector, harness = self._trainer._checkpoint_connector, self._harness
+        if self._regrouper is not None:
+            with self._regrouper.saved() as rescued:
+                if rescued is not None:
+                    type(connector).resume_start(connector, rescued / _FILE, *args, **kwargs)
+                    harness.notes.once(f"going on from step {connector._loaded_checkpoint['global_step']}.")
+                    return
+        with lent(harness.process, path) as local:
+            type(connector).resume_start(connector, local, *args, **kwargs)

@@ -1,0 +1,252 @@
+"""`PotluckStrategy`: Lightning's hooks for devices, backward, steps and collectives."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from potluck import settings
+from potluck.errors import SettingError
+from potluck.integrations.accelerate import operations
+from potluck.integrations.harness import Harness, Library
+from potluck.integrations.lightning import pl
+from potluck.integrations.lightning.loader import LightningLoader
+from potluck.integrations.lightning.logs import SharedLog, metrics_untouched
+from potluck.integrations.lightning.resuming import Resumer
+from potluck.place import find_place
+
+_LIBRARY = Library(
+    "potluck.lightning",
+    {
+        "accumulate": "Trainer(accumulate_grad_batches=...)",
+        "checkpoint_dir": "ModelCheckpoint, and fit(ckpt_path='last')",
+        "log_to": "Trainer(logger=...)",
+        "progress": "Trainer(enable_progress_bar=...)",
+    },
+)
+_MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
+
+
+class PotluckStrategy(pl.strategies.ParallelStrategy):
+    """Trains on the ranks that `potluck launch`, `host` or `join` started. A loader's batch is the global batch.
+
+    Args:
+        precision: as for `potluck.Run`. By default, the Trainer's `16-mixed` or `bf16-mixed`.
+        sync: `exact`, `compressed`, `local` or `auto`.
+    """
+
+    strategy_name = "potluck"
+    accelerator: Any
+    precision_plugin: Any
+
+    def __init__(self, *, precision: str | None = None, sync: str | None = None) -> None:
+        super().__init__()
+        self._asked = settings.checked({"precision": precision, "sync": sync})
+        self._place = find_place()
+        self._parts: Harness | None = None
+        self._resumer: Resumer | None = None
+        self._loaders: list[LightningLoader] = []
+        self._syncs = True
+
+    @property
+    def _harness(self) -> Harness:
+        """Made late, when the Trainer has said which device and precision it wants."""
+        if self._parts is None:
+            mixed = _MIXED.get(self.precision_plugin.precision)
+            on_cpu = isinstance(self.accelerator, pl.accelerators.CPUAccelerator)
+            self._parts = harness = Harness(_LIBRARY, {"precision": mixed, **self._asked}, on_cpu)
+            if harness.device.type == "cpu":
+                self.accelerator = pl.accelerators.CPUAccelerator()
+            if mixed or harness.terms.precision != "fp32":
+                # Potluck casts and scales, so this plugin only names what runs.
+                self.precision_plugin = pl.plugins.Precision()
+                names = {running: name for name, running in _MIXED.items()}
+                self.precision_plugin.precision = names.get(harness.terms.precision, "32-true")
+        return self._parts
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._harness.device
+
+    @property
+    def global_rank(self) -> int:
+        return self._place.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self._place.local_rank
+
+    @property
+    def world_size(self) -> int:
+        return self._place.world_size
+
+    @property
+    def node_rank(self) -> int:
+        machines = [] if self._parts is None else self._parts.roster.machines
+        return next((number for number, ranks in enumerate(machines) if self.global_rank in ranks), 0)
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    def connect(self, model: Any) -> None:
+        if self.lightning_module not in (None, model):
+            self._harness.forget_models()
+        super().connect(model)
+        if self.world_size > 1:
+            model.log = SharedLog(model, self._harness)
+
+    def setup_environment(self) -> None:
+        harness, trainer = self._harness, self.lightning_module.trainer
+        super().setup_environment()
+        if len(self.parallel_devices or ()) not in (0, 1, self._place.local_size):
+            harness.notes.once(
+                f"the Trainer's {len(self.parallel_devices)} devices are set aside: this machine runs "
+                f"{self._place.local_size} rank(s). Start the script with potluck launch --devices N or --virtual N."
+            )
+        self._resumer = Resumer(trainer, harness)
+        trainer._accelerator_connector.use_distributed_sampler = False
+        if self._place.pool_port is not None:
+            # It would make every rank wait for rank 0 at every step. The launchers stop a pool's workers.
+            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+    def model_to_device(self) -> None:
+        self.lightning_module.to(self.root_device)
+        self._harness.add_model(self.lightning_module)
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        self._harness.replicas.optimizers.clear()
+        for optimizer in self.optimizers:
+            self._harness.add_optimizer(optimizer)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Each rank predicts all samples, so that `predict` returns what it does in one process."""
+        harness, trainer, resumer = self._harness, self.lightning_module.trainer, self._resumer
+        if trainer.predicting or resumer is None:
+            return dataloader
+        if not isinstance(dataloader, DataLoader):
+            if self.world_size > 1:
+                raise SettingError(f"a {type(dataloader).__name__} cannot be divided among ranks. Use a DataLoader.")
+            return dataloader
+        prepared = harness.preparer.prepare([dataloader], None, None)[0]
+        resume = resumer.positions.pop(0) if trainer.training and resumer.positions else None
+        loader = LightningLoader(prepared, harness, resume)
+        if trainer.training:
+            self._retire(resumer)
+            resumer.loaders.append(loader)
+        else:
+            self._loaders.append(loader)
+        return loader
+
+    def _retire(self, resumer: Resumer) -> None:
+        """The training loaders that have run, when Lightning makes them anew."""
+        for loader in [loader for loader in resumer.loaders if loader.has_begun]:
+            loader.close()
+            resumer.loaders.remove(loader)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stepping():
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stepping():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stepping():
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._harness.autocast():
+            return super().predict_step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        share = self._harness.cursor.share
+        is_filler = share is not None and share.size == 0
+        metrics = metrics_untouched(self.lightning_module) if is_filler else contextlib.nullcontext()
+        with metrics, self._harness.autocast():
+            yield
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        earlier, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = earlier
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Any:
+        harness, plugin, module = self._harness, self.precision_plugin, self.lightning_module
+        loss = plugin.pre_backward(closure_loss, module)
+        if self.world_size > 1:
+            harness.adopt_new_parameters()
+
+        def run(weighted: Tensor) -> None:
+            plugin.backward(weighted, module, optimizer, *args, **kwargs)
+
+        harness.averager.backward(loss, harness.part_of_the_batch(), self._syncs, run)
+        return plugin.post_backward(loss, module)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        harness = self._harness
+
+        def closure_and_sync() -> Any:
+            loss = closure()
+            # After an overflow there are no gradients, so the step changes nothing.
+            harness.averager.may_step(harness.part_of_the_batch())
+            # A line search decides from the loss, so every rank must see the same one.
+            return harness.mean(loss, None) if loss is not None and isinstance(optimizer, torch.optim.LBFGS) else loss
+
+        return super().optimizer_step(optimizer, closure_and_sync, model, **kwargs)
+
+    def lightning_module_state_dict(self) -> Any:
+        if self._resumer is None or not self._resumer.is_saving_alone:
+            self._harness.replicas.agree_if_apart("a checkpoint")
+        return super().lightning_module_state_dict()
+
+    def on_validation_start(self) -> None:
+        self._harness.replicas.agree("the start of validation", thorough=False)
+
+    def on_validation_end(self) -> None:
+        for loader in self._loaders:
+            loader.close()
+
+    on_test_end = on_validation_end
+
+    def teardown(self) -> None:
+        resumer, self._resumer = self._resumer, None
+        if resumer is not None:
+            resumer.remove()
+            for loader in resumer.loaders:
+                loader.close()
+        self.on_validation_end()
+        if isinstance(getattr(self.lightning_module, "log", None), SharedLog):
+            del self.lightning_module.log
+        super().teardown()
+
+    def barrier(self, name: str | None = None) -> None:
+        self._harness.group.meet("a barrier")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._harness.process.from_rank("a broadcast", obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or self.world_size == 1:
+            return tensor
+        name = "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()
+        return operations.reduce(tensor, "mean" if name == "avg" else name)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        shapes = self._harness.group.meet_json("all_gather", list(tensor.shape))
+        if any(shape != shapes[0] for shape in shapes):
+            raise SettingError(
+                f"all_gather got shapes {shapes}, since the ranks' shares of this batch differ. Use self.log or "
+                "torchmetrics; or --shares 1,1, with batches that divide evenly."
+            )
+        return super().all_gather(tensor, group, sync_grads)

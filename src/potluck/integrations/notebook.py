@@ -1,0 +1,162 @@
+"""`launch`, `host` and `join` as functions, for a notebook's cells. Workers are fresh processes, never forks."""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from potluck import settings
+from potluck.errors import PotluckError, SettingError, say
+from potluck.integrations import parcel
+from potluck.launcher import fetch, pooled
+from potluck.launcher.hosting import host_pool, plan_venue
+from potluck.launcher.job import Job, plan_job
+from potluck.launcher.join import join_pool, read_invite
+from potluck.launcher.local import run_locally
+from potluck.launcher.supervisor import RunStoppedError
+
+_T = TypeVar("_T")
+_Function = Callable[..., Any]
+_A_JOINERS_OWN = ("devices", "virtual", "precision", "memory", "speeds")
+
+
+def launch(
+    function: _Function, args: Sequence[Any] = (), *, cpu: bool = False, max_restarts: int = 0, **options: Any
+) -> Any:
+    """Call `function(*args)` on each of this machine's devices, and return rank 0's result.
+
+    `options` are those of `potluck launch`, such as `virtual=2` and `precision="auto"`. The function, its arguments
+    and the variables that it uses are copied to the workers.
+    """
+    with _workspace() as folder:
+        job = _plan(parcel.pack(function, args, folder / "code"), [], options, cpu, folder)
+        _run(lambda: run_locally(job, max_restarts))
+        return parcel.unpack(folder / "result")
+
+
+def host(
+    function: _Function,
+    args: Sequence[Any] = (),
+    *,
+    listen: str | None = None,
+    relay: str | None = None,
+    public_url: str | None = None,
+    tunnel: bool = False,
+    machines: int = 2,
+    invite_file: str | os.PathLike[str] | None = None,
+    share_files: bool = True,
+    wait: float = 30,
+    cpu: bool = False,
+    **options: Any,
+) -> Any:
+    """Print an invite, call `function(*args)` on a pool of `machines`, and return rank 0's result.
+
+    The arguments are the options of `potluck host`. With `share_files`, whoever has the invite can fetch the
+    function, its arguments and the variables that it uses.
+    """
+    venue = plan_venue(listen, relay, public_url, tunnel, None if invite_file is None else Path(invite_file), wait)
+    settings.whole_number("machines", machines)
+    if "link" in options:
+        raise SettingError("link stands in for a network between virtual devices. Use it with potluck.launch.")
+    with _workspace() as folder:
+        job = _plan(parcel.pack(function, args, folder / "code"), [], options, cpu, folder)
+        _run(lambda: host_pool(job, venue, machines, share_files))
+        return parcel.unpack(folder / "result")
+
+
+def join(
+    invite: str | os.PathLike[str],
+    function: _Function | None = None,
+    args: Sequence[Any] = (),
+    *,
+    yes: bool = False,
+    wait: float = 60,
+    cpu: bool = False,
+    **options: Any,
+) -> Any:
+    """Add this machine to a pool, and return its first rank's result.
+
+    Without a `function` it fetches and runs the host's code, after asking unless `yes` is set.
+    """
+    decoded = read_invite(os.fspath(invite))
+    for key in settings.checked(options).keys() - _A_JOINERS_OWN:
+        raise SettingError(f"{key} is the host's to choose. A joiner may set {', '.join(_A_JOINERS_OWN)} and cpu.")
+    pooled.mention_notebook_terms()
+    with _workspace() as folder:
+        if function is None:
+            listing, fetched = _run(lambda: fetch.read_listing(decoded, wait)), fetch.folder_for(decoded)
+            fetch.ask_consent(listing, fetched, yes, in_a_cell=True)
+            _run(lambda: fetch.fetch_files(decoded, wait, listing, fetched))
+            job = _plan(str(fetched / listing.script), listing.arguments, options, cpu, folder)
+            job = dataclasses.replace(job, folder=str(fetched))
+        else:
+            job = _plan(parcel.pack(function, args, folder / "code"), [], options, cpu, folder)
+        _run(lambda: join_pool(job, decoded, wait))
+        return parcel.unpack(folder / "result")
+
+
+@contextlib.contextmanager
+def _workspace() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
+        Path(folder, "code").mkdir()
+        yield Path(folder)
+
+
+def _plan(script: str, arguments: list[str], options: Mapping[str, Any], cpu: bool, folder: Path) -> Job:
+    # So that a mistake is named as it was written, not as a flag.
+    settings.checked(options)
+    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+    environment = {parcel.RESULT: str(folder / "result"), parcel.PATHS: paths}
+    return dataclasses.replace(plan_job(script, arguments, options, cpu, environment), is_from_a_cell=True)
+
+
+def _run(work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+    """On a thread, since a kernel's own event loop is running. An interrupt acts as Ctrl-C does on the command."""
+    outcome: Future[_T] = Future()
+    interrupts = 0
+
+    async def heed_interrupts() -> _T:
+        task, heard = asyncio.ensure_future(work()), 0
+        while not task.done():
+            await asyncio.wait([task], timeout=0.05)
+            if heard < interrupts:
+                heard += 1
+                task.cancel(signal.SIGINT)
+        return task.result()
+
+    def serve() -> None:
+        # On Windows, Jupyter's default loop cannot start processes.
+        new_loop = getattr(asyncio, "ProactorEventLoop", None)
+        try:
+            with asyncio.Runner(loop_factory=new_loop) as runner:
+                result = runner.run(heed_interrupts())
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(result)
+
+    # The context tells a kernel which cell the output belongs to.
+    threading.Thread(target=contextvars.copy_context().run, args=(serve,), name="potluck-launcher").start()
+    while not outcome.done():
+        try:
+            with contextlib.suppress(TimeoutError):
+                outcome.exception(0.1)
+        except KeyboardInterrupt:
+            interrupts += 1
+    error = outcome.exception()
+    if isinstance(error, RunStoppedError | asyncio.CancelledError):
+        say(str(error) if isinstance(error, RunStoppedError) else "interrupted.")
+        raise KeyboardInterrupt from None
+    if isinstance(error, PotluckError):
+        # The launcher's own frames say nothing about the cause.
+        raise error.with_traceback(None)
+    return outcome.result()

@@ -1,0 +1,82 @@
+"""This process among the others, for libraries whose functions take no `Run` and so need one to look up."""
+
+import dataclasses
+import io
+import pickle
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from potluck import lifeline, wire
+from potluck.connect import connect
+from potluck.errors import Notes
+from potluck.group import Group
+from potluck.hardware.devices import claim_device
+from potluck.place import Place, find_place
+
+if TYPE_CHECKING:
+    from potluck.integrations.harness import Harness
+
+
+@dataclass(frozen=True)
+class Process:
+    place: Place
+    device: torch.device
+    group: Group
+    notes: Notes
+    harness: "Harness | None" = None
+
+    def everyones(self, label: str, value: Any) -> list[Any]:
+        if self.group.size == 1:
+            return [value]
+        return [self._decode(raw) for raw in self.group.meet(label, self._encode(value))]
+
+    def from_rank(self, label: str, value: Any, source: int = 0) -> Any:
+        is_source = self.group.rank == source
+        if self.group.size == 1:
+            return value
+        message = self._encode(value) if is_source else b""
+        raw = self.group.share(label, message) if source == 0 else self.group.meet(label, message)[source]
+        return value if is_source else self._decode(raw)
+
+    def _encode(self, value: Any) -> bytes:
+        """A pool's machines never unpickle what another sends, so there only plain values and tensors travel."""
+        if self.place.machine:
+            return wire.encode(value)
+        torch.save(value, buffer := io.BytesIO(), pickle_protocol=pickle.DEFAULT_PROTOCOL)
+        return buffer.getvalue()
+
+    def _decode(self, raw: bytes) -> Any:
+        if self.place.machine:
+            return wire.decode(raw)
+        return torch.load(io.BytesIO(raw), self._restore, weights_only=False)
+
+    def _restore(self, storage: Any, location: str) -> Any:
+        """Another rank's device may not exist here."""
+        return storage if "cpu" in (location, self.device.type) else storage.to(device=self.device)
+
+
+_current: Process | None = None
+
+
+def place_of_this_process(cpu: bool) -> Place:
+    place = find_place()
+    return dataclasses.replace(place, cpu=place.cpu or cpu)
+
+
+def current(cpu: bool = False) -> Process:
+    """The first call connects, so all ranks must make it."""
+    if _current is not None:
+        return _current
+    lifeline.tell(lifeline.RUNNING)
+    place = place_of_this_process(cpu)
+    notes = Notes(speaks=place.local_rank == 0)
+    device = claim_device(place, notes)
+    return make_current(Process(place, device, connect(place, device, notes), notes))
+
+
+def make_current(process: Process) -> Process:
+    global _current
+    _current = process
+    return process

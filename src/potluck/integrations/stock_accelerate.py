@@ -1,0 +1,112 @@
+"""Puts the real Accelerate, and so an unchanged Hugging Face Trainer, on the launcher's ranks.
+
+Left alone it runs each CPU process as if there were no others, and gives ranks on one GPU to NCCL, which refuses them.
+"""
+
+import functools
+import os
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from potluck import lifeline, settings
+from potluck.errors import Notes
+from potluck.hardware import memory
+from potluck.hardware.devices import claim_device, describe
+from potluck.hardware.precision import choose
+from potluck.integrations import process
+from potluck.place import Place
+
+_FIX = "Import Trainer from potluck.transformers, or Accelerator from potluck.accelerate."
+_CANNOT_RESUME = "the script cannot go on from a saved step. Import Trainer from potluck.transformers, which can."
+_IN_FORCE_ANYWAY = {"strategy": "replicate", "sync": "exact", "accumulate": 1}
+
+
+def steer(module: ModuleType) -> None:
+    """`module` is `accelerate.state`."""
+    if not hasattr(module.PartialState.__init__, "__wrapped__"):
+        _steer_devices(module.PartialState)
+        _steer_settings(module.AcceleratorState)
+
+
+def _steer_devices(state: Any) -> None:
+    plain = state.__init__
+
+    @functools.wraps(plain)
+    def start(self: Any, cpu: bool = False, **options: Any) -> None:
+        if state._shared_state:
+            plain(self, cpu, **options)
+            return
+        lifeline.tell(lifeline.RUNNING)
+        place = process.place_of_this_process(cpu)
+        device = claim_device(place, Notes(speaks=False))
+        variables = {"ACCELERATE_TORCH_DEVICE": str(device), "LOCAL_RANK": str(place.local_rank)}
+        if place.world_size == 1 and torch.accelerator.device_count() == int(device.type != "cpu"):
+            # Nothing to choose, and this variable would have it open a group of one.
+            variables["LOCAL_RANK"] = "-1"
+        elif _needs_our_group(place, device):
+            process.current(cpu)
+            options.pop("backend", None)
+            # It insists on an address, though the group is open.
+            variables["MASTER_ADDR"] = os.environ.get("MASTER_ADDR", "127.0.0.1")
+            # Otherwise DistributedDataParallel is told that rank N has GPU N.
+            os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+            # To Accelerate, ranks on an Apple GPU are CPU ranks with another device.
+            cpu = cpu or device.type not in ("cuda", "xpu")
+        with mock.patch.dict(os.environ, variables):
+            plain(self, cpu, **options)
+
+    state.__init__ = start
+
+
+def _needs_our_group(place: Place, device: torch.device) -> bool:
+    """Separate GPUs are left to Accelerate and NCCL."""
+    has_nccl = device.type != "cuda" or dist.is_nccl_available()
+    return device.type in ("cpu", "mps") or place.virtual or place.pool_port is not None or not has_nccl
+
+
+def _steer_settings(state: Any) -> None:
+    plain = state.__init__
+
+    @functools.wraps(plain)
+    def start(self: Any, mixed_precision: str | None = None, cpu: bool = False, *args: Any, **options: Any) -> None:
+        if options.get("_from_accelerator") and lifeline.is_held():
+            mixed_precision = _apply_settings(process.place_of_this_process(cpu), mixed_precision)
+        plain(self, mixed_precision, cpu, *args, **options)
+
+    state.__init__ = start
+
+
+@functools.cache
+def _notes(speaks: bool) -> Notes:
+    return Notes(speaks)
+
+
+def _apply_settings(place: Place, in_code: str | None) -> str | None:
+    """The precision to run. What only Potluck's own loop can do gets a note."""
+    notes = _notes(place.local_rank == 0)
+    device = claim_device(place, notes)
+    given = place.command_line.items()
+    unmet = [key for key, value in given if key != "precision" and value and value != _IN_FORCE_ANYWAY.get(key)]
+    unmet += ["shares"] * (place.shares is not None) + ["speeds"] * (place.speed < 1)
+    if unmet:
+        notes.once(f"Accelerate runs this loop, so {', '.join(map(settings.as_flag, unmet))} has no effect. {_FIX}")
+    if place.pool_port is not None:
+        notes.once(f"Accelerate runs this loop, and sends whole gradients. To compress them: {_FIX}")
+    if place.machine and place.rank == 0:
+        lifeline.tell(lifeline.TRAINING, _CANNOT_RESUME)
+    if place.memory is not None:
+        memory.cap(device, place.memory, notes)
+    in_code = None if in_code == "no" else in_code
+    requested = place.command_line.get("precision") or in_code or settings.read_file().get("precision")
+    if requested not in settings.PRECISIONS:
+        return in_code
+    choice = choose(requested, describe(device))
+    if choice.note:
+        notes.once(choice.note)
+    if choice.precision == "fp16" and device.type == "cpu":
+        notes.once(f"Accelerate runs fp32 when it is asked for fp16 on a CPU. {_FIX}")
+    return "no" if choice.precision == "fp32" else choice.precision

@@ -1,0 +1,34 @@
+"""Has a pool lose a machine and gain another, for scripts whose loop is another library's."""
+
+import os
+import signal
+import time
+
+from potluck import lifeline
+from potluck.place import find_place
+
+
+def after_step(step):
+    """The first joiner dies at step 3. From step 5 the host waits for the next."""
+    place = find_place()
+    if not place.machine or not os.environ.get("POTLUCK_TEST_CHURN"):
+        return
+    if place.rank == 0:
+        print("step", step, "on", place.world_size, flush=True)
+    if place.generation == 0 and place.rank == 1 and step == 3:
+        # What it has sent needs a moment to leave the launcher.
+        time.sleep(0.3)
+        os.killpg(0, signal.SIGKILL)
+    while place.world_size == 1 and step >= 5 and not lifeline.heard.get("regroup"):
+        time.sleep(0.05)
+
+
+def endure(shell, *command, options=()):
+    """Gives the host, once it has finished, and the steps that it took with their numbers of ranks."""
+    shell.env |= {"POTLUCK_TEST_SILENCE": "3", "POTLUCK_TEST_CHURN": "1"}
+    host, invite = shell.host(*options, *command)
+    shell.elsewhere("first").join(invite, *command).fails()
+    host.wait_for("The others go on").wait_for(" on 1")
+    shell.elsewhere("second").join(invite, *command).succeeds()
+    lines = [line.split() for line in host.succeeds().out.splitlines() if line.startswith("step ")]
+    return host, [(int(words[1]), int(words[3])) for words in lines]
