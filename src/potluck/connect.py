@@ -1,6 +1,7 @@
 """Opens a run's process group on the right backend, and closes it when the script ends."""
 
 import atexit
+import contextlib
 import os
 import socket
 import sys
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -57,6 +59,7 @@ def connect(place: Place, device: torch.device, notes: Notes) -> Group:
             group.direct = dist.new_group(backend=backends[0], timeout=_PATIENCE)
         else:
             notes.once(f"some ranks share a GPU, which {backends[0]} refuses, so they all talk over Gloo.")
+    _calm_gloo()
     return group
 
 
@@ -75,7 +78,21 @@ def subgroup(group: Group, parts: list[list[int]]) -> Group:
     mine.usage = group.usage
     if _ending is not None:
         _ending.groups.append(mine)
+    _calm_gloo()
     return mine
+
+
+def _calm_gloo() -> None:
+    """Keep Gloo's socket threads from preempting others.
+
+    One that wakes while a sender holds its lock spins until the sender runs again. On a busy core that is a whole time
+    slice, so a small collective takes two to three times as long.
+    """
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").glob("*"):
+            with contextlib.suppress(OSError):
+                if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def at_clean_end(group: Group, last_words: Callable[[], None]) -> None:
