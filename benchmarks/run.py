@@ -40,7 +40,7 @@ def in_turns(rounds: int, commands: dict[str, list[object]]) -> dict[str, dict[s
 def overhead() -> None:
     for loader in ("without", "with"):
         times = measure(sys.executable, HERE / "workloads" / "tiny_step.py", loader)
-        added = ", ".join(f"{name} {times[name]:+.1f}" for name in ("potluck", "fabric", "accelerate"))
+        added = ", ".join(f"{name} {times[name]:+.1f}" for name in times if name != "plain")
         print(f"A {times['plain']:.0f} us step, {loader} a loader: {added} us.", end=" ")
         print(f"Potluck adds {times['potluck'] / times['fabric']:.2f} of Fabric's (target: 0.5 at most).")
 
@@ -48,11 +48,11 @@ def overhead() -> None:
 def scaling() -> None:
     script = HERE / "workloads" / "two_ranks.py"
     peers = {name: [*TORCHRUN, script, name] for name in ("ddp", "fabric", "accelerate")}
-    results = in_turns(5, {"potluck": [*LAUNCH, script, "potluck"], **peers})
+    results = in_turns(5, {name: [*LAUNCH, script, name] for name in ("potluck", "potluck.accelerate")} | peers)
     print("MiniLM on 2 CPU ranks (targets: 0.97 of DDP's speed at least, 1.05 of its memory at most):")
     for name, mine in results.items():
         speed, memory = (mine[key] / results["ddp"][key] for key in ("samples", "memory"))
-        print(f"  {name:10} {mine['samples']:6.1f} samples/s ({speed:.2f}), {mine['memory']:.0f} MiB ({memory:.2f})")
+        print(f"  {name:18} {mine['samples']:6.1f} samples/s ({speed:.2f}), {mine['memory']:.0f} MiB ({memory:.2f})")
 
 
 def start() -> None:

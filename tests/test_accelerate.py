@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scenarios import accelerate_own, accelerate_style
 from scenarios.parts import batches, mlp, sgd, squared_error
-from support.processes import Shell, free_port
+from support.processes import Shell, free_port, posix_only
 from torch import nn
 from torch.utils.data import BatchSampler
 
@@ -86,16 +86,18 @@ ON_THE_FAKE_DEVICE = """
 import sys, torch
 from potluck.accelerate import Accelerator
 from accelerate.logging import get_logger
-from accelerate.utils import gather_object
+from accelerate import skip_first_batches
+from accelerate.utils import gather_object, set_seed
 from scenarios.parts import *
 from support import fake_device
 fake_device.install()
 accelerator = Accelerator(mixed_precision="fp16", gradient_accumulation_steps=2)
 assert gather_object([accelerator.process_index]) == [0, 1]
 get_logger(__name__).warning("one line")
-torch.manual_seed(0)
+set_seed(0, device_specific=True)
 model = mlp()
 model, optimizer, loader = accelerator.prepare(model, sgd(model), batches(32, 4))
+assert list(skip_first_batches(loader, 3).batch_sampler) == [[24 + 4 * accelerator.process_index + n for n in range(4)]]
 skipped = []
 for number, batch in enumerate(loader):
     with accelerator.accumulate(model):
@@ -119,6 +121,34 @@ def test_fp16_on_an_accelerator_with_shares_beside_imports_from_the_real_one(she
     (squared_error(model, list(batches(32, 16))[1]) * 1e-2).backward()
     optimizer.step()
     torch.testing.assert_close(weights, model.state_dict(), atol=3e-6, rtol=0)
+
+
+def test_accelerate_launchs_variables_are_heard(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3")
+    accelerator = Accelerator()
+    assert (accelerator.mixed_precision, accelerator.gradient_accumulation_steps) == ("bf16", 3)
+    assert Accelerator(mixed_precision="no").mixed_precision == "no"
+
+
+@posix_only
+def test_a_check_and_a_lost_machine_are_explained(shell):
+    script = shell.script("""
+        from potluck.accelerate import Accelerator
+        from scenarios.parts import *
+        accelerator = Accelerator()
+        model, loader = accelerator.prepare(mlp(), batches(8, 2))
+        while True:
+            for batch in loader:
+                accelerator.backward(squared_error(model, batch))
+            accelerator.print("training")
+    """)
+    assert "follows only a loop that uses potluck.Run" in shell.potluck("check", "--cpu", script).error()
+    host, invite = shell.host("--sync", "exact", script)
+    joiner = shell.join(invite, script)
+    host.wait_for("training")
+    joiner.press_ctrl_c()
+    assert "Start again from its last save_state" in host.error()
 
 
 def test_anything_else_names_the_alternative():

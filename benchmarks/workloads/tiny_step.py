@@ -12,9 +12,10 @@ from lightning_fabric import Fabric
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import potluck
+import potluck.accelerate
 
 STEPS, BATCH, ROUNDS = 100, 8, 150
+ACCELERATORS = {"accelerate": Accelerator, "potluck.accelerate": potluck.accelerate.Accelerator}
 
 
 def contender(name: str):
@@ -29,7 +30,7 @@ def contender(name: str):
         loader, backward = fabric.setup_dataloaders(loader), fabric.backward
     elif name != "plain":
         # With its progress bar, as under `potluck launch`.
-        run = potluck.Run(progress=True) if name == "potluck" else Accelerator(cpu=True)
+        run = potluck.Run(progress=True) if name == "potluck" else ACCELERATORS[name](cpu=True)
         model, optimizer, loader = run.prepare(model, optimizer, loader)
         backward = run.backward
 
@@ -44,8 +45,8 @@ def contender(name: str):
     return microseconds_a_step
 
 
-contenders = {name: contender(name) for name in ("plain", "potluck", "fabric", "accelerate")}
+contenders = {name: contender(name) for name in ("plain", "potluck", "fabric", *ACCELERATORS)}
 order = random.Random(0)
-rounds = [{name: contenders[name]() for name in order.sample(list(contenders), 4)} for _ in range(ROUNDS)]
+rounds = [{name: contenders[name]() for name in order.sample(list(contenders), 5)} for _ in range(ROUNDS)]
 added = {name: median(times[name] - times["plain"] for times in rounds) for name in contenders}
 print(json.dumps({**added, "plain": median(times["plain"] for times in rounds)}))

@@ -1,5 +1,6 @@
 """MiniLM's samples a second and peak resident memory, with a global batch of 32 texts of 32 tokens."""
 
+import importlib
 import json
 import os
 import resource
@@ -28,10 +29,8 @@ if library == "potluck":
     run = potluck.Run()
     model, optimizer, loader = run.prepare(model, optimizer, DataLoader(data, BATCH))
     backward = run.backward
-elif library == "accelerate":
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
+elif library.endswith("accelerate"):
+    accelerator = importlib.import_module(library).Accelerator(cpu=True)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, BATCH // 2))
     backward = accelerator.backward
 elif library == "fabric":

@@ -25,4 +25,6 @@ def __getattr__(name: str) -> Any:
     # Lazy, so that the command line and the relay start without torch.
     if name in _HOMES:
         return getattr(importlib.import_module(f"potluck.{_HOMES[name]}"), name)
+    if name in ("accelerate", "keras", "lightning", "transformers"):
+        return importlib.import_module(f"potluck.{name}")
     raise AttributeError(f"module 'potluck' has no attribute {name!r}")

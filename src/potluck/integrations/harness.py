@@ -14,7 +14,7 @@ from potluck.assembly import Assembly
 from potluck.errors import SettingError
 from potluck.hardware import placement
 from potluck.integrations.averaging import Averager
-from potluck.integrations.process import Process, make_current, place_of_this_process
+from potluck.integrations.process import Process, make_current, place_of_this_process, refuse_a_check
 from potluck.settings import Settings
 from potluck.strategies import agreement
 
@@ -34,6 +34,7 @@ class Library:
 
 class Harness(Assembly):
     def __init__(self, library: Library, asked: Mapping[str, Any], cpu: bool = False) -> None:
+        refuse_a_check()
         self._library, self._has_begun = library, False
         place = place_of_this_process(cpu or not library.shows_gradients)
         if place.shares is None and not library.follows_speed:

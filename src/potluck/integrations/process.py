@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import os
 import pickle
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from potluck import lifeline, wire
+from potluck.check import rehearsal
 from potluck.connect import connect
-from potluck.errors import Notes
+from potluck.errors import Notes, PotluckError
 from potluck.group import Group
 from potluck.hardware.devices import claim_device
 from potluck.place import Place, find_place
@@ -65,6 +67,15 @@ def place_of_this_process(cpu: bool) -> Place:
     return dataclasses.replace(place, cpu=place.cpu or cpu)
 
 
+def refuse_a_check() -> None:
+    """At once, or `potluck check` would train to the end before it found nothing to compare."""
+    if rehearsal.VARIABLE in os.environ:
+        raise PotluckError(
+            "potluck check follows only a loop that uses potluck.Run. For this script, compare a short run under "
+            "plain python with one under potluck launch --virtual 2."
+        )
+
+
 def current(cpu: bool = False) -> Process:
     """The first call connects, so all ranks must make it."""
     if _current is not None:
@@ -74,6 +85,10 @@ def current(cpu: bool = False) -> Process:
     notes = Notes(speaks=place.local_rank == 0)
     device = claim_device(place, notes)
     return make_current(Process(place, device, connect(place, device, notes), notes))
+
+
+def has_harness() -> bool:
+    return _current is not None and _current.harness is not None
 
 
 def make_current(process: Process) -> Process:

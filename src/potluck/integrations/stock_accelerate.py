@@ -5,9 +5,9 @@ Left alone it runs each CPU process as if there were no others, and gives ranks 
 
 import functools
 import os
+import sys
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,15 @@ def steer(module: ModuleType) -> None:
     """`module` is `accelerate.state`."""
     if not hasattr(module.PartialState.__init__, "__wrapped__"):
         _steer_devices(module.PartialState)
-        _steer_settings(module.AcceleratorState)
+        _steer_settings(module.AcceleratorState, module.PartialState)
+
+
+def show_the_ranks(cpu: bool) -> None:
+    """For what a script still imports from the real Accelerate, such as its logger and `set_seed`."""
+    module = sys.modules.get("accelerate.state")
+    if module is not None and module.PartialState.__module__ == "accelerate.state":
+        steer(module)
+        module.PartialState(cpu)
 
 
 def _steer_devices(state: Any) -> None:
@@ -56,8 +64,13 @@ def _steer_devices(state: Any) -> None:
             os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
             # To Accelerate, ranks on an Apple GPU are CPU ranks with another device.
             cpu = cpu or device.type not in ("cuda", "xpu")
-        with mock.patch.dict(os.environ, variables):
+        earlier = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
+        try:
             plain(self, cpu, **options)
+        finally:
+            for name, value in earlier.items():
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
 
     state.__init__ = start
 
@@ -68,11 +81,15 @@ def _needs_our_group(place: Place, device: torch.device) -> bool:
     return device.type in ("cpu", "mps") or place.virtual or place.pool_port is not None or not has_nccl
 
 
-def _steer_settings(state: Any) -> None:
+def _steer_settings(state: Any, partial: Any) -> None:
     plain = state.__init__
 
     @functools.wraps(plain)
     def start(self: Any, mixed_precision: str | None = None, cpu: bool = False, *args: Any, **options: Any) -> None:
+        if not options.get("_from_accelerator") and process.has_harness() and not state._shared_state:
+            # It would demand one of its own Accelerators first, where the script has made Potluck's.
+            vars(self).update(vars(partial(cpu)))
+            return
         if options.get("_from_accelerator") and lifeline.is_held():
             mixed_precision = _apply_settings(process.place_of_this_process(cpu), mixed_precision)
         plain(self, mixed_precision, cpu, *args, **options)
@@ -87,6 +104,7 @@ def _notes(speaks: bool) -> Notes:
 
 def _apply_settings(place: Place, in_code: str | None) -> str | None:
     """The precision to run. What only Potluck's own loop can do gets a note."""
+    process.refuse_a_check()
     notes = _notes(place.local_rank == 0)
     device = claim_device(place, notes)
     given = place.command_line.items()

@@ -16,6 +16,10 @@ from potluck.launcher.imports import outside_imports
 from potluck.place import Place
 
 MOST_RANKS = 256
+_HINTS = {
+    ("lightning", "pytorch_lightning"): "for Lightning, pass strategy=potluck.lightning.PotluckStrategy() to Trainer.",
+    ("keras", "tensorflow"): "for Keras, use potluck.keras.strategy(), or pass potluck.keras.PoolCallback() to fit.",
+}
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,16 @@ class Job:
 
     def may_need_one_process(self) -> bool:
         """TensorFlow drives all its devices from one."""
-        if self.ranks == 1 or self.is_module:
-            return False
+        return self.ranks > 1 and "potluck.keras" in self._imports()
+
+    def hint(self) -> str | None:
+        """For a script that made no use of Potluck."""
+        libraries = {name.partition(".")[0] for name in self._imports()}
+        return next((hint for names, hint in _HINTS.items() if libraries.intersection(names)), None)
+
+    def _imports(self) -> set[str]:
         script = Path(self.script).resolve()
-        return "potluck.keras" in outside_imports(script, script.parent)
+        return set() if self.is_module else outside_imports(script, script.parent)
 
     def require_shares_for(self, count: int, noun: str) -> None:
         if self.shares is not None and len(self.shares) != count:

@@ -259,6 +259,8 @@ class Supervisor:
         elif all(worker.finished for worker in self._workers) and not self._outcome.done():
             if absent and (place.world_size > 1 or place.command_line):
                 say(f"{script} never called potluck.Run(), so Potluck divided no work and applied no settings.")
+                if hint := self._job.hint():
+                    say(hint)
             self.end(None)
 
     async def _stop_all(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import gc
-import sys
+import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -84,11 +84,9 @@ class Accelerator(Records):
         if gradient_accumulation_plugin is not None and gradient_accumulation_steps != 1:
             raise SettingError("gradient_accumulation_steps and its plugin exclude each other. Pass one.")
         self._shares_buffers = _shares_buffers(kwargs_handlers or ()) and not self._IS_EXACT
-        steps = settings.whole_number(
-            "gradient_accumulation_steps", 1 if plugin.num_steps is None else plugin.num_steps
-        )
-        precision = None if mixed_precision is None else settings.mixed_precision("mixed_precision", mixed_precision)
-        harness = Harness(self._LIBRARY, {"precision": precision, "accumulate": steps if steps > 1 else None}, cpu)
+        cpu = cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+        steps = plugin.num_steps if gradient_accumulation_plugin else _steps_from_launcher(gradient_accumulation_steps)
+        harness = Harness(self._LIBRARY, _as_settings(mixed_precision, 1 if steps is None else steps), cpu)
         harness.replicas.keeps_norms_apart = not self._IS_EXACT
         project = project_config or ProjectConfiguration()
         if project.project_dir is None:
@@ -107,11 +105,8 @@ class Accelerator(Records):
         self._is_in_no_sync = self._forward_was_in_no_sync = self._is_triggered = False
         #: What this rank's next loss counts for, where the loader's share does not say.
         self._part: float | None = None
-        theirs = sys.modules.get("accelerate.state")
-        if theirs is not None and theirs.PartialState.__module__ == "accelerate.state":
-            # So that what the script still imports from Accelerate, such as its logger, sees these ranks.
-            stock_accelerate.steer(theirs)
-            theirs.PartialState(cpu)
+        if not self._IS_EXACT:
+            stock_accelerate.show_the_ranks(cpu)
 
     @property
     def sync_gradients(self) -> bool:
@@ -136,6 +131,11 @@ class Accelerator(Records):
     @property
     def even_batches(self) -> bool:
         return self.dataloader_config.even_batches
+
+    @property
+    def mixed_precision(self) -> str:
+        """What really runs on this rank."""
+        return "no" if self._harness.terms.precision == "fp32" else self._harness.terms.precision
 
     @property
     def native_amp(self) -> bool:
@@ -321,6 +321,20 @@ class Accelerator(Records):
             self._forward_was_in_no_sync = self._is_in_no_sync
             if model.training and model in self._watched and not any(model is uncompiled(m) for m in self._models):
                 self.prepare_model(model)
+
+
+def _steps_from_launcher(in_code: int) -> Any:
+    """`accelerate launch` passes its flags in variables."""
+    given = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
+    return int(given) if given.isdecimal() else in_code
+
+
+def _as_settings(precision: str | None, steps: int) -> dict[str, Any]:
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION") if precision is None else precision
+    return {
+        "precision": None if precision is None else settings.mixed_precision("mixed_precision", precision),
+        "accumulate": steps if settings.whole_number("gradient_accumulation_steps", steps) > 1 else None,
+    }
 
 
 def _is_scheduler(item: Any) -> bool:

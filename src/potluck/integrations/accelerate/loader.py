@@ -54,6 +54,27 @@ class _Given:
         return self.indices
 
 
+@dataclass(frozen=True)
+class _OwnBatches:
+    """This rank's indices, for code that builds another DataLoader from a prepared one, as Accelerate's does."""
+
+    batch_sampler: Any
+    rules: Rules
+    rank: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "batch_sampler":
+            raise AttributeError(name)
+        return getattr(self.batch_sampler, name)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        turns = self.rules.turns(map(list, self.batch_sampler))
+        return (turn.samples[span(turn.sizes, self.rank)] for turn in turns if turn.sizes[self.rank])
+
+    def __len__(self) -> int:
+        return self.rules.count(len(self.batch_sampler), self.rank)
+
+
 class TurnLoader(DataLoader[Any]):
     def __init__(self, loader: DataLoader[Any], dealing: Dealing, moves: bool) -> None:
         # No `super().__init__`: this is a DataLoader only so that libraries which check the type accept it.
@@ -90,6 +111,13 @@ class TurnLoader(DataLoader[Any]):
 
     def __len__(self) -> int:
         return max(0, self.rules.count(len(self._plain), self._dealing.harness.group.rank) - self._skipped)
+
+    @property
+    def batch_sampler(self) -> Any:  # type: ignore[override]
+        group, plain = self._dealing.harness.group, self._plain.batch_sampler
+        if plain is None or self._is_stream:
+            return plain
+        return self._source if group.size == 1 else _OwnBatches(self._source, self.rules, group.rank)
 
     @property
     def total_batch_size(self) -> int | None:

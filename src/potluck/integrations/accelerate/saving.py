@@ -85,7 +85,8 @@ def save(items: Stateful, folder: Path, here: Process, writes: bool, step: int, 
 def drop_the_oldest(project: ProjectConfiguration) -> None:
     """Only once the new one is whole."""
     if project.automatic_checkpoint_naming and project.total_limit:
-        for folder in _numbered(project)[: -project.total_limit]:
+        earlier = [folder for number, folder in _numbered(project) if number < project.iteration]
+        for folder in earlier[: -project.total_limit]:
             shutil.rmtree(folder)
 
 
@@ -96,7 +97,7 @@ def load(items: Stateful, given: Any, project: ProjectConfiguration, here: Proce
     here.group.meet("load_state")
     found = None
     if here.group.rank == 0:
-        found = Path(given).expanduser() if given else [_numbered_home(project), *_numbered(project)][-1]
+        found = Path(given).expanduser() if given else _newest(project)
         files.finish_interrupted(found)
     with lent(here, found) as name:
         folder = Path(str(name))
@@ -153,12 +154,18 @@ def _numbered_home(project: ProjectConfiguration) -> Path:
     return Path(project.project_dir).expanduser() / "checkpoints"
 
 
-def _numbered(project: ProjectConfiguration) -> list[Path]:
-    """The whole ones, oldest first."""
-    folders = [path for path in _numbered_home(project).glob("checkpoint_*") if _NUMBERED.fullmatch(path.name)]
-    for folder in folders:
+def _numbered(project: ProjectConfiguration) -> list[tuple[int, Path]]:
+    folders = _numbered_home(project).glob("checkpoint_*")
+    return sorted((int(found[1]), path) for path in folders if (found := _NUMBERED.fullmatch(path.name)))
+
+
+def _newest(project: ProjectConfiguration) -> Path:
+    """Of the whole ones."""
+    for _, folder in reversed(_numbered(project)):
         files.finish_interrupted(folder)
-    return sorted(filter(_is_checkpoint, folders), key=lambda path: int(path.name.rpartition("_")[2]))
+        if _is_checkpoint(folder):
+            return folder
+    return _numbered_home(project)
 
 
 def _generators(device: torch.device) -> dict[str, Any]:

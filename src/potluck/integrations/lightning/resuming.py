@@ -84,7 +84,11 @@ class Resumer(pl.Callback):
             checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
         finally:
             self.is_saving_alone = False
-        torch.save(checkpoint | self._progress, folder / _FILE)
+        # The script makes these anew, and they may hold objects that a joiner would refuse to load.
+        kept = {
+            key: value for key, value in checkpoint.items() if not key.endswith(("hyper_parameters", "hparams_type"))
+        }
+        torch.save(kept | self._progress, folder / _FILE)
 
     def _resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
         connector, harness = self._trainer._checkpoint_connector, self._harness

@@ -1,6 +1,7 @@
 """`PotluckStrategy`: Lightning's hooks for devices, backward, steps and collectives."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -234,7 +235,9 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
         self._harness.group.meet("a barrier")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self._harness.process.from_rank("a broadcast", obj, src)
+        # Lightning sends the names of its folders, and a pool carries only plain values.
+        is_path = self._place.machine and isinstance(obj, os.PathLike)
+        return self._harness.process.from_rank("a broadcast", os.fspath(obj) if is_path else obj, src)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self.world_size == 1:
