@@ -10,6 +10,7 @@ from potluck.diagnosis.rules import diagnose
 from potluck.doctor.collect import collect
 from potluck.errors import SettingError, say
 from potluck.hardware import tpu
+from potluck.tables import as_table
 
 
 def config(
@@ -20,9 +21,7 @@ def config(
     values = settings.read_unchecked()
     settings.read_file()
     if show:
-        rows = configuration.sources(values)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+        print(as_table(configuration.sources(values), str.ljust))
         state = "read" if os.path.exists(settings.FILE_NAME) else "there is no"
         say(f"{state} {os.path.abspath(settings.FILE_NAME)}. Flags and Run(...) overrule it.")
         return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from potluck.diagnosis.facts import Facts, Version, spelt, tables, version
 
 INDEX = "https://download.pytorch.org/whl/"
-_FOR_POTLUCK = (2, 9)
+OLDEST_TORCH = (2, 9)
 
 
 class Build(NamedTuple):
@@ -64,7 +64,7 @@ def reinstall(facts: Facts) -> tuple[str, tuple[str, ...]]:
         # The same release keeps other packages working, and an older CUDA asks less of a driver that is unknown.
         is_sure = bool(facts.driver) and fits_driver(build)
         order = build.cuda if is_sure else tuple(-part for part in build.cuda)
-        is_kept = build.torch == facts.torch_version >= _FOR_POTLUCK
+        is_kept = build.torch == facts.torch_version >= OLDEST_TORCH
         return fits_python(build), fits_driver(build), is_kept, build.torch, order
 
     best, steps = max(suiting, key=merit), []
@@ -76,7 +76,7 @@ def reinstall(facts: Facts) -> tuple[str, tuple[str, ...]]:
         facts = Facts({**facts.known, "executable": None, "pip": None})
     name = f"torch {spelt(best.torch)} for CUDA {spelt(best.cuda)}"
     steps.append(f"{'Then install' if steps else 'Install'} {name}, which brings its own CUDA libraries.")
-    if best.torch < _FOR_POTLUCK and len(steps) == 1:
+    if best.torch < OLDEST_TORCH and len(steps) == 1:
         steps.append("To train with Potluck you need torch 2.9 or later, with Python 3.11 and a driver for CUDA 12.")
     return " ".join(steps), install_commands(facts, best.torch, f"cu{best.cuda[0]}{best.cuda[1]}")
 

@@ -9,11 +9,11 @@ import sys
 from typing import Any
 
 import potluck
+from potluck.diagnosis.builds import OLDEST_TORCH
 from potluck.errors import printable, say
 
 #: Raise it with any change to what launchers or ranks send each other.
 PROTOCOL = 3
-_OLDEST_TORCH = (2, 9)
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.
     ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),
@@ -38,7 +38,7 @@ def why_incompatible(theirs: dict[str, Any]) -> str | None:
     if theirs.get("byteorder") != sys.byteorder:
         return "the two machines order a number's bytes differently, so their tensors do not mix. Use another machine."
     found = re.match(r"(\d{1,4})\.(\d{1,4})", str(theirs.get("torch")))
-    if found and (int(found[1]), int(found[2])) < _OLDEST_TORCH:
+    if found and (int(found[1]), int(found[2])) < OLDEST_TORCH:
         return f"the joiner has torch {printable(theirs['torch'], 20)}. Run pip install --upgrade 'torch>=2.9' there."
     return None
 

@@ -9,7 +9,7 @@ from potluck.pacing.laps import Lap
 from potluck.pacing.probe import LinkSpeed
 
 #: A device counts as busy while a step takes at most this much longer than its work, or this many seconds.
-BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
+_BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
 #: A wait a step that is worth bearing while measuring, or when no method would gain anything.
 _BEARABLE_SECONDS = 0.25
 #: A smaller gain than this may be only noise, and is not worth any accuracy.
@@ -39,6 +39,10 @@ class Load:
         return self.gradient_bytes / self.link.rate * (1 if self.ranks == 2 else 2 / (self.ranks - 1))
 
 
+def keeps_busy(step: float, work: float) -> bool:
+    return step <= max(_BUSY * work, work + _NO_WAIT_SECONDS)
+
+
 def while_measuring(load: Load) -> str:
     is_bearable = load.exact_transfer <= _BEARABLE_SECONDS or 2 * load.compressed_bytes > load.gradient_bytes
     return "exact" if is_bearable else "compressed"
@@ -58,9 +62,9 @@ def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: 
         waits = [lap.waited for lap in laps]
         wait = max(min(waits), min(max(waits), load.link.seconds_for(load.compressed_bytes)))
         steps[running] = best_seconds(laps) + wait
-    method = next(name for name, step in steps.items() if step <= max(BUSY * work, work + _NO_WAIT_SECONDS))
+    method = next(name for name, step in steps.items() if keeps_busy(step, work))
     alone = min(best_seconds([bare[rank]._replace(limit=bare[0].total) for rank in ranks]) for ranks in machines)
-    if alone <= BUSY * steps[method] + _NOISE_SECONDS and steps["exact"] - work <= _BEARABLE_SECONDS:
+    if alone <= _BUSY * steps[method] + _NOISE_SECONDS and steps["exact"] - work <= _BEARABLE_SECONDS:
         method = "exact"
     if alone > steps[method]:
         gain = f"Expect {alone / steps[method]:.1f} times the speed of the fastest machine alone."

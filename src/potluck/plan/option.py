@@ -12,7 +12,7 @@ from potluck.footprint.peaks import Footprint, Peak, Seat, simplest_first
 from potluck.hardware import devices, precision
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.hardware.headroom import ALLOCATOR_WASTE, DRIVER_BYTES
-from potluck.pacing.choice import BUSY, LOCAL_OVERHEAD
+from potluck.pacing.choice import LOCAL_OVERHEAD, keeps_busy
 from potluck.pacing.roster import parts_by_memory
 from potluck.plan.cards import Card, Hardware
 from potluck.plan.clock import StepClock
@@ -110,7 +110,7 @@ class Option:
     def _running(self, strategy: str, settings: Settings, may_measure: bool) -> dict[str, Any]:
         seconds, is_measured = self._clock.computing(strategy, settings, may_measure)
         exchange, sync = self._clock.exchanging(strategy, settings), "exact"
-        if self._link and strategy == "replicate" and seconds + exchange > BUSY * seconds:
+        if self._link and strategy == "replicate" and not keeps_busy(seconds + exchange, seconds):
             exchange, sync = (LOCAL_OVERHEAD - 1) * seconds, "compressed or local"
         prices = [self._request.prices.get(card.key) for card in self._cards]
         hourly = None if None in prices else math.fsum(filter(None, prices))

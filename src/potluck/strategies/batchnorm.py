@@ -41,7 +41,7 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, wide: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
-        variance, mean = torch.var_mean(wide, _across(input), correction=0)
+        variance, mean = torch.var_mean(wide, across(input), correction=0)
         context.save_for_backward(input, mean)
         return variance, mean
 
@@ -62,12 +62,12 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, mean, scale = context.saved_tensors
-        of_scale = ((input - _along(input, mean)) * gradient).sum(_across(input))
-        of_shift = gradient.sum(_across(input), dtype=scale.dtype)
+        of_scale = ((input - _along(input, mean)) * gradient).sum(across(input))
+        of_shift = gradient.sum(across(input), dtype=scale.dtype)
         return gradient * _along(input, scale), None, -of_shift * scale, of_scale, of_shift
 
 
-def _across(input: Tensor) -> list[int]:
+def across(input: Tensor) -> list[int]:
     return [0, *range(2, input.dim())]
 
 
@@ -111,7 +111,7 @@ class SharedBatchNorm(ForwardPatch):
             variance, mean = _Moments.apply(wide, input)
         else:
             # Still part of the graph, so that this rank joins the exchange in backward.
-            variance = mean = wide[:0].sum(_across(input))
+            variance = mean = wide[:0].sum(across(input))
         row = torch.stack([torch.full_like(mean, count), mean, variance])
         rows = [row if rank == self.group.rank else torch.zeros_like(row) for rank in range(self.group.size)]
         counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.group).unbind(1)

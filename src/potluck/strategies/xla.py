@@ -128,7 +128,7 @@ class _UnbiasedVariance(ForwardPatch):
         if not norm.training or norm.running_var is None:
             return self.__wrapped__(input)
         before, output = norm.running_var.clone(), self.__wrapped__(input)
-        variance = input.detach().to(before.dtype).var([0, *range(2, input.dim())])
+        variance = input.detach().to(before.dtype).var(batchnorm.across(input))
         momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
         norm.running_var = before + momentum * (variance - before)
         return output

@@ -1,0 +1,152 @@
+"""The part of `Accelerator` that prepares objects, and lets go of them."""
+
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from potluck import gates
+from potluck.errors import SettingError
+from potluck.hardware.autocast import AutocastForward
+from potluck.hardware.module import module_of
+from potluck.integrations.accelerate.loader import Dealing, TurnLoader, skip_first_batches
+from potluck.integrations.accelerate.options import (
+    GradientAccumulationPlugin,
+    ProjectConfiguration,
+)
+from potluck.integrations.accelerate.records import Records
+from potluck.integrations.accelerate.stepping import (
+    BeforeForward,
+    GatedOptimizer,
+    GatedScheduler,
+    GradientState,
+    Scaler,
+)
+from potluck.plain_model import uncompiled
+
+
+class Preparing(Records):
+    device_placement = step_scheduler_with_optimizer = True
+
+    def __init__(
+        self,
+        dealing: Dealing,
+        plugin: GradientAccumulationPlugin,
+        project: ProjectConfiguration,
+        log_with: Any,
+        compiler: Any,
+    ) -> None:
+        harness = dealing.harness
+        super().__init__(harness, project, log_with)
+        self.dataloader_config = dealing.configuration
+        self.gradient_state = GradientState(plugin, harness.terms.accumulate, dealing.active)
+        self.scaler = self._stateful.scaler = harness.averager.scale and Scaler(harness.averager.scale)
+        self._dealing = dealing
+        backend = str(getattr(compiler, "value", compiler or "no")).lower()
+        self._compiler = None if backend == "no" else backend
+        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: As under DistributedDataParallel, a forward inside `no_sync` keeps its backward from syncing too.
+        self._is_in_no_sync = self._forward_was_in_no_sync = False
+        #: What this rank's next loss counts for, where the loader's share does not say.
+        self._part: float | None = None
+
+    @property
+    def split_batches(self) -> bool:
+        return self.dataloader_config.split_batches
+
+    @property
+    def _models(self) -> list[nn.Module]:
+        return self._stateful.models
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        """Models, optimizers, loaders and schedulers. Anything else comes back as it is."""
+        if device_placement is not None and len(device_placement) != len(args):
+            raise SettingError(f"device_placement has {len(device_placement)} entries for {len(args)} objects.")
+        # Models first, since an optimizer's state follows its parameters; schedulers last, to find their optimizers.
+        prepared = [self.prepare_model(item) if isinstance(item, nn.Module) else item for item in args]
+        for number, (item, moves) in enumerate(zip(args, device_placement or [None] * len(args), strict=True)):
+            if isinstance(item, DataLoader):
+                prepared[number] = self.prepare_data_loader(item, moves)
+            elif isinstance(item, Optimizer):
+                prepared[number] = self.prepare_optimizer(item)
+        prepared = [self.prepare_scheduler(item) if _is_scheduler(item) else item for item in prepared]
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
+        """The model itself, with no wrapper around it."""
+        plain = uncompiled(model)
+        if not any(plain is uncompiled(known) for known in self._models):
+            self._harness.add_model(model)
+            self._models.append(model)
+        if plain not in self._watched and (self.use_distributed or self.scaler):
+            self._watched.add(plain)
+            BeforeForward(plain, weakref.WeakMethod(self._before_forward))
+        return torch.compile(model, backend=self._compiler) if self._compiler and model is plain else model
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None) -> Any:
+        if isinstance(data_loader, TurnLoader):
+            return data_loader
+        moves = self.device_placement if device_placement is None else device_placement
+        return TurnLoader(data_loader, self._dealing, moves and self.device.type != "cpu")
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        plain = optimizer.optimizer if isinstance(optimizer, GatedOptimizer) else optimizer
+        for known in self._stateful.optimizers:
+            if known.optimizer is plain:
+                return known
+        harness = self._harness
+        harness.add_optimizer(plain)
+        gated = GatedOptimizer(plain, self.gradient_state, lambda: harness.averager.may_step(self._own_part()))
+        self._stateful.optimizers.append(gated)
+        return gated
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        plain = scheduler.scheduler if isinstance(scheduler, GatedScheduler) else scheduler
+        for known in self._stateful.schedulers:
+            if known.scheduler is plain:
+                return known
+        optimizers = self._stateful.optimizers
+        own = [gated for gated in optimizers if plain.optimizer in (gated, gated.optimizer)] or optimizers
+        gradients = self.gradient_state if self.step_scheduler_with_optimizer else None
+        gated = GatedScheduler(plain, own, gradients, 1 if self.split_batches else self.num_processes)
+        self._stateful.schedulers.append(gated)
+        return gated
+
+    def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
+        return skip_first_batches(dataloader, num_batches)
+
+    def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        if not keep_fp32_wrapper and (patch := AutocastForward.find(model)) is not None:
+            patch.remove()
+        return model if keep_torch_compile else uncompiled(model)
+
+    def free_memory(self, *objects: Any) -> list[None]:
+        """Let go of all that was prepared. A model that trains again is taken back."""
+        self._harness.forget_models()
+        for prepared in (self._stateful.models, self._stateful.optimizers, self._stateful.schedulers):
+            prepared.clear()
+        self.step = 0
+        gc.collect()
+        if self.device.type != "cpu":
+            getattr(module_of(self.device), "empty_cache", lambda: None)()
+        return [None] * len(objects)
+
+    clear = free_memory
+
+    def _own_part(self) -> float:
+        return self._harness.part_of_the_batch() if self._part is None else self._part
+
+    def _before_forward(self, model: nn.Module) -> None:
+        if torch.is_grad_enabled():
+            self._forward_was_in_no_sync = self._is_in_no_sync
+            if model.training and model in self._watched and not any(model is uncompiled(m) for m in self._models):
+                self.prepare_model(model)
+
+
+def _is_scheduler(item: Any) -> bool:
+    return not isinstance(item, Optimizer) and gates.is_scheduler(item)
