@@ -1,9 +1,11 @@
 """`potluck.accelerate` against the real Accelerate."""
 
+import gc
 import json
 import logging
 import os
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -194,6 +196,7 @@ def test_a_saved_model_opens_in_accelerate_whatever_was_there_before():
         torch.testing.assert_close(other.state_dict(), model.state_dict())
     assert model(torch.tensor([1])).dtype == torch.float32
     assert not torch.equal(model(torch.tensor([1])), other(torch.tensor([1])))
+    assert torch.equal(torch.export.export(model, (word := torch.tensor([1]),)).module()(word), model(word))
     for plain in (pickle.loads(pickle.dumps(model)), accelerator.unwrap_model(model, keep_fp32_wrapper=False)):
         assert torch.equal(plain(torch.tensor([1])), other(torch.tensor([1])))
 
@@ -267,6 +270,38 @@ def test_trackers_and_the_logger(caplog):
     with caplog.at_level(logging.INFO):
         ours.logging.get_logger("trial").info("a %s", "line", main_process_only=False)
     assert [(record.message, record.filename) for record in caplog.records[-1:]] == [("a line", "test_accelerate.py")]
+
+
+def test_weights_and_biases_and_mlflow(shell):
+    script = shell.script("""
+        import mlflow
+        from potluck.accelerate import Accelerator
+        accelerator = Accelerator(log_with="all")
+        accelerator.init_trackers("trial", {"lr": 0.1}, {"wandb": {"name": "first"}, "mlflow": {"run_name": "first"}})
+        accelerator.log({"loss": 0.5, "stage": "warm"}, step=3)
+        theirs, run = (accelerator.get_tracker(name, unwrap=True) for name in ("wandb", "mlflow"))
+        assert (theirs.project, theirs.name, theirs.config["lr"], theirs.step) == ("trial", "first", 0.1, 3)
+        accelerator.end_training()
+        data = mlflow.get_run(run.info.run_id).data
+        assert (data.params, data.metrics, data.tags["stage"]) == ({"lr": "0.1"}, {"loss": 0.5}, "warm")
+    """)
+    quiet = {
+        "WANDB_MODE": "offline",
+        "WANDB_CACHE_DIR": "cache",
+        "WANDB_ERROR_REPORTING": "false",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    shell.python(script, env=quiet | {"MLFLOW_TRACKING_URI": "sqlite:///runs.db"}).succeeds()
+
+
+def test_free_memory_lets_go():
+    accelerator, model = Accelerator(mixed_precision="fp16-forced"), mlp()
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    accelerator.backward(model(torch.ones(4)).sum())
+    weight = weakref.ref(model[0].weight)
+    model, optimizer = accelerator.free_memory(model, optimizer)
+    gc.collect()
+    assert weight() is None
 
 
 def test_skipping_batches_of_a_plain_loader():

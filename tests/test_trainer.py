@@ -33,6 +33,8 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell):
     shell.elsewhere("guest").join(invite, SCRIPT, "pool").succeeds()
     host.succeeds()
     ranks = torch.load("host/rank0.pt"), torch.load("guest/rank1.pt")
+    assert_like_one_process(with_trainer.even_batches, *ranks, name="unchanged")
+    assert "Accelerate runs this loop, so --shares has no effect" in host.err
     for function in with_trainer.LIKE_ONE_PROCESS:
         assert_like_one_process(function, *ranks)
     for sync in ("compressed", "local", "auto"):

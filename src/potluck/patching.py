@@ -30,6 +30,11 @@ class ForwardPatch:
         """The replaced `forward`. Under this name, `inspect.signature` finds it too."""
         return self._earlier or type(self.module).forward.__get__(self.module)
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return self.__wrapped__.__code__
+
     def remove(self) -> None:
         """Put back what it replaced, under whatever patches have come since."""
         outer = vars(self.module)["forward"]

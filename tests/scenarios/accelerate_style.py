@@ -5,6 +5,7 @@ Each rank saves what each script returns. Folders that one library saves, the ot
 
 import copy
 import importlib
+import pickle
 import sys
 import traceback
 from pathlib import Path
@@ -202,9 +203,16 @@ def one_cycle_built_after_prepare_and_a_second_model_after_free_memory():
     for _ in range(2):
         model, optimizer, loader = accelerator.prepare(*parts()[:2], DataLoader(data(20), 4))
         scheduler = accelerator.prepare(torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=10))
-        results.append(train(accelerator, model, optimizer, scheduler, loader))
+        results.append(train(accelerator, model, optimizer, scheduler, loader, epochs=1))
         accelerator.free_memory()
-    return results
+    return results, train(accelerator, model, optimizer, scheduler, loader, epochs=1)["seen"]
+
+
+@script
+def exporting_the_unwrapped_model():
+    accelerator, x = start(), torch.ones(2, 4)
+    model = accelerator.unwrap_model(accelerator.prepare(parts()[0]))
+    return torch.jit.script(model)(x), pickle.loads(pickle.dumps(model))(x)
 
 
 class Counter:

@@ -99,6 +99,15 @@ def resuming_and_the_best_model(Trainer):
     return outcome(trainer)
 
 
+def grouped_by_length_and_resumed(Trainer):
+    """In the second epoch. The stock Trainer's order depends on the ranks, so it is compared with a run in one go."""
+    options = {"train_sampling_strategy": "group_by_length", "save_strategy": "steps", "save_steps": 7}
+    trainers = [Trainer(classifier(), arguments("grouped", **options), train_dataset=labelled(35)) for _ in range(2)]
+    trainers[0].train()
+    trainers[1].train("grouped/checkpoint-7")
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers), atol=1e-6, rtol=0)
+
+
 def through_churn(Trainer):
     args = arguments(
         gradient_accumulation_steps=2, num_train_epochs=3, optim="adamw_torch", learning_rate=0.01, adam_epsilon=1e-3
@@ -127,16 +136,17 @@ LIKE_ONE_PROCESS = [
 
 def main(task):
     results = {}
-    if task == "virtual":
+    if task != "churn":
         results["unchanged"] = even_batches(transformers.Trainer)
     from potluck.transformers import Trainer
 
     if task == "churn":
         results["through_churn"] = through_churn(Trainer)
     else:
-        Path("potluck.toml").write_text('sync = "exact"') if task == "pool" else None
+        Path("potluck.toml").write_text('sync = "exact"')
         results |= {function.__name__: function(Trainer) for function in LIKE_ONE_PROCESS}
     if task == "pool":
+        grouped_by_length_and_resumed(Trainer)
         results |= {sync: learning(Trainer, sync) for sync in ("compressed", "local", "auto")}
     if task == "virtual":
         results["fp16"] = Trainer(classifier(), arguments(fp16=True)).accelerator.mixed_precision

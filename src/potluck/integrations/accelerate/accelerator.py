@@ -80,7 +80,9 @@ class Accelerator(Preparing):
         self.device_placement = device_placement
         self.step_scheduler_with_optimizer = step_scheduler_with_optimizer
         self.state = AcceleratorState()
-        self._is_triggered = False
+        self._is_triggered = self._is_in_no_sync = False
+        #: By autograd's numbering. As under DistributedDataParallel, a loss from inside `no_sync` does not sync later.
+        self._made_in_no_sync = range(0)
         if not self._IS_EXACT:
             stock_accelerate.show_the_ranks(cpu)
 
@@ -120,7 +122,11 @@ class Accelerator(Preparing):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """The loss is divided by `gradient_accumulation_steps`. Outside `no_sync`, gradients become the ranks' mean."""
         harness, steps = self._harness, self.gradient_accumulation_steps
-        syncs = not (self._is_in_no_sync or self._forward_was_in_no_sync)
+        was_made_in_no_sync = loss.grad_fn is not None and loss.grad_fn._sequence_nr() in self._made_in_no_sync
+        if syncs := not (self._is_in_no_sync or was_made_in_no_sync):
+            self._made_in_no_sync = range(0)
+        if self._looks_left:
+            self._take_back_what_trains(loss)
         if self.use_distributed:
             harness.adopt_new_parameters()
         if not self._IS_EXACT:
@@ -142,14 +148,15 @@ class Accelerator(Preparing):
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
         earlier, self._is_in_no_sync = self._is_in_no_sync, True
+        start = self._made_in_no_sync.start if self._made_in_no_sync else torch.autograd._get_sequence_nr()
         try:
             yield
         finally:
-            self._is_in_no_sync = earlier
+            self._is_in_no_sync, self._made_in_no_sync = earlier, range(start, torch.autograd._get_sequence_nr())
 
     @contextlib.contextmanager
     def trigger_sync_in_backward(self, model: nn.Module | None = None) -> Iterator[None]:
-        earlier, self._is_in_no_sync, self._forward_was_in_no_sync = self._is_in_no_sync, False, False
+        earlier, self._is_in_no_sync, self._made_in_no_sync = self._is_in_no_sync, False, range(0)
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.data import tree
@@ -93,10 +94,11 @@ class TurnLoader(DataLoader[Any]):
         self._source = loader.sampler if batches is None else batches
         if options.use_seedable_sampler and not self._is_stream:
             self._source = samplers.made_seedable(self._source, options.data_seed, harness.process)
-        draws_everywhere = harness.group.size > 1 and not self._dispatches
-        owner = loader.dataset if self._is_stream else self._source
-        shuffles = draws_everywhere and (not self._is_stream or getattr(owner, "generator", None) is not None)
-        self._generator = samplers.own_generator(owner) if shuffles else None
+        self._generator: torch.Generator | None = None
+        #: Set where each epoch's order must be repeatable by other ranks, and the sampler does not see to that.
+        self._seed: int | None = None
+        if (harness.group.size > 1 or harness.place.machine) and not self._dispatches:
+            self._take_generator()
         self.rules = self._rules(harness.group.size)
         self._ahead = read_ahead(loader)
         if harness.place.spans_machines and not (self._is_stream and self._dispatches):
@@ -163,6 +165,16 @@ class TurnLoader(DataLoader[Any]):
             active.remove(self)
             cursor.end(loop)
 
+    def _take_generator(self) -> None:
+        options = self._dealing.configuration
+        if self._is_stream:
+            own = getattr(self._plain.dataset, "generator", None)
+            self._generator = own if isinstance(own, torch.Generator) else None
+            return
+        if self._dealing.is_exact and options.use_seedable_sampler and samplers.draws_globally(self._source):
+            self._seed = torch.initial_seed() if options.data_seed is None else options.data_seed
+        self._generator = samplers.own_generator(self._source)
+
     def _rules(self, ranks: int) -> Rules:
         options, size = self._dealing.configuration, getattr(self._source, "batch_size", None)
         if options.split_batches and (size is None or size % ranks):
@@ -193,6 +205,8 @@ class TurnLoader(DataLoader[Any]):
     def _open(self) -> Iterator[tuple[Any, TurnShare]]:
         dealing = self._dealing
         kinds = [kind for kind in dealing.rng_types if kind != "generator" or self._generator is not None]
+        if self._generator is not None and self._seed is not None:
+            self._generator.manual_seed(self._seed + self.iteration)
         synchronize_rng_states(kinds, self._generator)
         self.set_epoch(self.iteration)
         if self._is_stream and self._reads_stream_plainly():

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from potluck import gates
-from potluck.errors import SettingError
+from potluck.errors import PotluckError, SettingError
 from potluck.hardware.autocast import AutocastForward
 from potluck.hardware.module import module_of
 from potluck.integrations.accelerate.loader import Dealing, TurnLoader, skip_first_batches
@@ -21,7 +21,6 @@ from potluck.integrations.accelerate.options import (
 )
 from potluck.integrations.accelerate.records import Records
 from potluck.integrations.accelerate.stepping import (
-    BeforeForward,
     GatedOptimizer,
     GatedScheduler,
     GradientState,
@@ -49,9 +48,9 @@ class Preparing(Records):
         self._dealing = dealing
         backend = str(getattr(compiler, "value", compiler or "no")).lower()
         self._compiler = None if backend == "no" else backend
-        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        #: As under DistributedDataParallel, a forward inside `no_sync` keeps its backward from syncing too.
-        self._is_in_no_sync = self._forward_was_in_no_sync = False
+        #: The models that `free_memory` let go of, and how many more losses are searched for them.
+        self._released: list[weakref.ref[nn.Module]] = []
+        self._looks_left = 0
         #: What this rank's next loss counts for, where the loader's share does not say.
         self._part: float | None = None
 
@@ -83,9 +82,6 @@ class Preparing(Records):
         if not any(plain is uncompiled(known) for known in self._models):
             self._harness.add_model(model)
             self._models.append(model)
-        if plain not in self._watched and (self.use_distributed or self.scaler):
-            self._watched.add(plain)
-            BeforeForward(plain, weakref.WeakMethod(self._before_forward))
         return torch.compile(model, backend=self._compiler) if self._compiler and model is plain else model
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None) -> Any:
@@ -99,9 +95,8 @@ class Preparing(Records):
         for known in self._stateful.optimizers:
             if known.optimizer is plain:
                 return known
-        harness = self._harness
-        harness.add_optimizer(plain)
-        gated = GatedOptimizer(plain, self.gradient_state, lambda: harness.averager.may_step(self._own_part()))
+        self._harness.add_optimizer(plain)
+        gated = GatedOptimizer(plain, self.gradient_state, lambda: self._may_step(plain))
         self._stateful.optimizers.append(gated)
         return gated
 
@@ -121,13 +116,17 @@ class Preparing(Records):
         return skip_first_batches(dataloader, num_batches)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        if not keep_fp32_wrapper and (patch := AutocastForward.find(model)) is not None:
-            patch.remove()
+        for each in () if keep_fp32_wrapper else (model, uncompiled(model)):
+            if (patch := AutocastForward.find(each)) is not None:
+                patch.remove()
         return model if keep_torch_compile else uncompiled(model)
 
     def free_memory(self, *objects: Any) -> list[None]:
         """Let go of all that was prepared. A model that trains again is taken back."""
         self._harness.forget_models()
+        self._released = [*(kept for kept in self._released if kept() is not None), *map(weakref.ref, self._models)]
+        # Enough for the several losses of a GAN's step.
+        self._looks_left = 4 if self._released else 0
         for prepared in (self._stateful.models, self._stateful.optimizers, self._stateful.schedulers):
             prepared.clear()
         self.step = 0
@@ -141,11 +140,31 @@ class Preparing(Records):
     def _own_part(self) -> float:
         return self._harness.part_of_the_batch() if self._part is None else self._part
 
-    def _before_forward(self, model: nn.Module) -> None:
-        if torch.is_grad_enabled():
-            self._forward_was_in_no_sync = self._is_in_no_sync
-            if model.training and model in self._watched and not any(model is uncompiled(m) for m in self._models):
+    def _take_back_what_trains(self, loss: Tensor) -> None:
+        """Some scripts call `free_memory` only to empty a cache."""
+        self._looks_left -= 1
+        used = _leaves_of(loss)
+        for model in [model for released in self._released if (model := released()) is not None]:
+            if any(id(parameter) in used for parameter in model.parameters()):
                 self.prepare_model(model)
+
+    def _may_step(self, optimizer: Optimizer) -> bool:
+        harness = self._harness
+        if self._released and not any(optimizer is known for known in harness.replicas.optimizers):
+            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            if any(p.grad is not None and not harness.replicas.knows(p) for p in parameters):
+                raise PotluckError("free_memory let go of this optimizer's model. Pass both to prepare again.")
+            harness.add_optimizer(optimizer)
+        return harness.averager.may_step(self._own_part())
+
+
+def _leaves_of(loss: Tensor) -> set[int]:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _is_scheduler(item: Any) -> bool:

@@ -46,14 +46,18 @@ def made_seedable(batches: Any, data_seed: int | None, here: Process) -> Any:
     return batches
 
 
+def draws_globally(batches: Any) -> bool:
+    sampler = getattr(batches, "sampler", batches)
+    return getattr(sampler, "generator", False) is None and not isinstance(sampler, SeedableRandomSampler)
+
+
 def own_generator(batches: Any) -> torch.Generator | None:
     """The sampler's, which it is given if it would otherwise draw from the global one."""
     sampler = getattr(batches, "sampler", batches)
-    if isinstance(sampler, SeedableRandomSampler) or not hasattr(sampler, "generator"):
-        return None
-    if sampler.generator is None:
+    if draws_globally(batches):
         sampler.generator = torch.Generator().manual_seed(draw_a_seed())
-    return sampler.generator if isinstance(sampler.generator, torch.Generator) else None
+    generator = None if isinstance(sampler, SeedableRandomSampler) else getattr(sampler, "generator", None)
+    return generator if isinstance(generator, torch.Generator) else None
 
 
 def draw_a_seed() -> int:

@@ -1,16 +1,12 @@
 """Accelerate's rules for when gradients are averaged, and when optimizers and schedulers step."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from potluck.integrations.accelerate.loader import TurnLoader
 from potluck.integrations.accelerate.options import GradientAccumulationPlugin
-from potluck.patching import ForwardPatch
 from potluck.step import LossScale
 
 
@@ -39,24 +35,6 @@ class GradientState:
     def _set_sync_gradients(self, value: bool) -> None:
         """Hugging Face's Trainer calls this."""
         self.sync_gradients = value
-
-
-class BeforeForward(ForwardPatch):
-    """Tells its accelerator of each forward. Unlike a hook, it leaves no trace in a pickled model."""
-
-    def __init__(self, module: nn.Module, listener: "weakref.WeakMethod[Callable[[nn.Module], None]]") -> None:
-        super().__init__(module)
-        self._listener = listener
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._tell()
-        return self.__wrapped__(*args, **kwargs)
-
-    # The lazy form of `torch.compiler.disable`, which would import the compiler now.
-    @torch._disable_dynamo
-    def _tell(self) -> None:
-        if (listener := self._listener()) is not None:
-            listener(self.module)
 
 
 class GatedOptimizer(Optimizer):
