@@ -53,11 +53,11 @@ def test_bad_requests_get_one_message(shell, arguments, message):
 
 def test_devices_follow_what_the_machine_has(shell, monkeypatch, capsys):
     script = shell.script("")
-    monkeypatch.setattr(job, "count_accelerators", lambda: 3)
+    monkeypatch.setattr(job, "count_accelerators", lambda _: 3)
     assert job.plan_job(script, [], {}, cpu=False).ranks == 3
     with pytest.raises(PotluckError, match=r"sees 3 accelerators.*--virtual 4"):
         job.plan_job(script, [], {"devices": 4}, cpu=False)
-    monkeypatch.setattr(job, "count_accelerators", lambda: 0)
+    monkeypatch.setattr(job, "count_accelerators", lambda _: 0)
     assert job.plan_job(script, [], {"devices": 2}, cpu=False).ranks == 2
     assert "2 processes on the CPU" in capsys.readouterr().err
 

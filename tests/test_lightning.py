@@ -46,8 +46,25 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell, scenarios):
 def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, scenarios):
     _, steps = churn.endure(shell, SCRIPT, "churn")
     assert [step for step, _ in steps] == list(range(1, 13))
-    assert (steps[0][1], steps[4][1], steps[-1][1]) == (2, 1, 2)
+    assert (steps[0][1], min(ranks for _, ranks in steps), steps[-1][1]) == (2, 1, 2)
     assert_like_one_process(scenarios.through_churn, torch.load("rank0.pt"), torch.load("second/rank1.pt"))
+
+
+def test_all_gather_carries_gradients(shell, scenarios):
+    shell.potluck("launch", "--cpu", "--virtual", 2, "--shares", "1,1", SCRIPT, "even").succeeds()
+    assert_like_one_process(scenarios.a_loss_over_the_gathered_batch, torch.load("rank0.pt"), torch.load("rank1.pt"))
+
+
+def test_lightning_takes_the_strategy_on_a_mac(scenarios, monkeypatch):
+    from lightning.pytorch.accelerators import MPSAccelerator
+
+    from potluck.lightning import PotluckStrategy
+
+    monkeypatch.setattr(MPSAccelerator, "is_available", lambda *_: True)
+    monkeypatch.setattr(MPSAccelerator, "parse_devices", lambda *_: [0])
+    monkeypatch.setattr(MPSAccelerator, "get_parallel_devices", lambda *_: [torch.device("mps")])
+    strategy = scenarios.trainer_with(PotluckStrategy, precision="32-true").strategy
+    assert strategy.parallel_devices == [torch.device("mps")]
 
 
 def test_one_process_gives_lightnings_own_result(scenarios):

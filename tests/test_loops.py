@@ -3,7 +3,7 @@
 import pytest
 import torch
 from scenarios import like_plain
-from scenarios.runner import NOT_ON_THE_FAKE_DEVICE, SCENARIOS, play, scenarios_in
+from scenarios.runner import SCENARIOS, is_played, play, scenarios_in
 from support.plain import Plain, assert_within
 from support.processes import TESTS, Shell, free_port
 
@@ -63,8 +63,8 @@ def played(request, tmp_path_factory):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario(played, name):
     arrangement, ranks = played
-    if "fake" in arrangement and name in NOT_ON_THE_FAKE_DEVICE:
-        pytest.skip("the fake device cannot do this")
+    if not is_played(name, "fake" if "fake" in arrangement else "cpu", len(ranks)):
+        pytest.skip("not played on this arrangement")
     for outcome, result in (results[name] for results in ranks):
         assert outcome == "returned", result
         assert_within(result, ranks[0][name][1], 0)

@@ -112,6 +112,20 @@ def test_an_interrupt_saves_and_leaves_no_worker_and_then_two_kernels_pool(shell
         assert sorted(path.name for path in Path("guest").glob("*/*")) == ["function.pickle", "notebook_function.py"]
 
 
+def test_an_interrupt_that_reaches_only_the_kernel_saves_too(shell):
+    """As on Windows."""
+    interrupter = """
+import _thread, os, threading, time
+def interrupt():
+    while not os.path.exists("training"):
+        time.sleep(0.05)
+    _thread.interrupt_main()
+threading.Thread(target=interrupt, daemon=True).start()
+"""
+    script = shell.script(interrupter + ENDLESS.replace('run.print("training")', 'open("training", "w").close()'))
+    assert "stopped on request, and saved step" in shell.python(script).fails().err
+
+
 def test_a_cell_joins_a_commands_pool_with_its_own_function(shell, capsys):
     host, invite = shell.host(shell.script(f"{HELLO}\nhello('there')"))
     exec(HELLO, names := {"__name__": "__main__"})

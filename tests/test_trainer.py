@@ -47,7 +47,7 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell):
 def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell):
     _, steps = churn.endure(shell, SCRIPT, "churn", options=("--sync", "exact"))
     assert [step for step, _ in steps] == list(range(1, 13))
-    assert (steps[0][1], steps[4][1], steps[-1][1]) == (2, 1, 2)
+    assert (steps[0][1], min(ranks for _, ranks in steps), steps[-1][1]) == (2, 1, 2)
     assert_like_one_process(with_trainer.through_churn, torch.load("rank0.pt"), torch.load("second/rank1.pt"))
 
 

@@ -32,6 +32,7 @@ class _Ending:
     group: Group
     watchdog: Watchdog
     is_ours: bool
+    default: object
     owner: int = field(default_factory=os.getpid)
     groups: list[Group] = field(default_factory=list)
     last_words: list[Callable[[], None]] = field(default_factory=list)
@@ -50,7 +51,7 @@ def connect(place: Place, device: torch.device, notes: Notes) -> Group:
     group = Group(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
     if _ending is None:
         board = board or StoreBoard(dist.distributed_c10d._get_default_store(), group.rank)
-        _ending = _Ending(group, Watchdog(board, group.rank, group.size), is_ours)
+        _ending = _Ending(group, Watchdog(board, group.rank, group.size), is_ours, dist.group.WORLD)
         atexit.register(meet_at_end, _ending)
     _ending.groups.append(group)
     backends, cards = zip(*group.meet_json("potluck.Run()", _direct_backend(place, device)), strict=True)
@@ -161,11 +162,13 @@ def meet_at_end(ending: _Ending) -> None:
     try:
         for group in ending.groups:
             group.usage.on_loss = None
-        if _has_crashed() or not dist.is_initialized():
+        if _has_crashed():
             return
-        ending.group.meet(END)
-        for last_words in ending.last_words:
-            last_words()
+        # The script may have closed the group itself.
+        if is_open := dist.is_initialized() and ending.default is dist.group.WORLD:
+            ending.group.meet(END)
+            for last_words in ending.last_words:
+                last_words()
     except PotluckError as error:
         # The rank that is still working reports this, with an exit status that an exit handler cannot set.
         if not lifeline.is_held() and ending.group.rank == 0:
@@ -173,7 +176,8 @@ def meet_at_end(ending: _Ending) -> None:
         return
     finally:
         ending.watchdog.stop()
-    if ending.is_ours:
+    ending.default = None
+    if ending.is_ours and is_open:
         dist.destroy_process_group()
     # Gloo's threads must stop before the interpreter does.
     ending.last_words.clear()

@@ -1,5 +1,6 @@
 """A worker's line to its launcher. Reports go up it, and the worker exits when it breaks."""
 
+import _thread
 import contextlib
 import json
 import os
@@ -70,6 +71,8 @@ def _exit_when_broken(line: socket.socket) -> None:
                 heard.update(json.loads(message))
                 if "say" in heard:
                     say(heard.pop("say"))
+                if heard.pop("interrupt", False):
+                    _thread.interrupt_main()
     # Such as DataLoader workers, which would take seconds to notice.
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process().children(recursive=True):

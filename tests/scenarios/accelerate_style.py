@@ -280,6 +280,7 @@ def main(name, *chosen):
             traceback.print_exc()
             raise
     torch.save(results, Path(f"{name}-{'chosen-' * bool(chosen)}{rank}.pt"))
+    start().end_training()
 
 
 if __name__ == "__main__":

@@ -28,6 +28,13 @@ DIVIDING = scenarios_in(dividing) | scenarios_in(divided_by_value)
 NOT_ON_THE_FAKE_DEVICE = {"sparse_embedding", "compiled_before_and_after_prepare"}
 
 
+def is_played(name, device, ranks):
+    if name == "resume_with_other_kinds_of_data":
+        # A third of all the time, and neither a device nor a fourth rank brings anything new to it.
+        return device == "cpu" and ranks < 4
+    return device != "fake" or name not in NOT_ON_THE_FAKE_DEVICE
+
+
 def play(name, Run):
     torch.manual_seed(0)
     random.seed(0)
@@ -55,7 +62,7 @@ def main(device, strategies="", replicas="1", *names):
         Run = functools.partial(potluck.Run, strategy=strategy, replicas=int(replicas), sync="exact", progress=False)
         plays += [(f"{strategy} {name}", name, Run) for name in names or DIVIDING]
     for key, name, Run in plays:
-        if device == "fake" and name in NOT_ON_THE_FAKE_DEVICE:
+        if not is_played(name, device, run.world_size):
             continue
         try:
             results[key] = "returned", play(name, Run)

@@ -111,6 +111,19 @@ def a_gan_and_new_loaders_each_epoch(strategy):
     return outcome(trainer)
 
 
+def a_loss_over_the_gathered_batch(strategy):
+    """Only where shares are equal."""
+
+    class Contrasting(Net):
+        def training_step(self, batch):
+            everyones = self.all_gather(self.layers(batch[0]), sync_grads=True).flatten(0, -2)
+            return (everyones @ everyones.T).logsumexp(1).mean()
+
+    trainer = trainer_with(strategy, limit_val_batches=0)
+    trainer.fit(Contrasting(), batches(12, 6))
+    return outcome(trainer)[0]
+
+
 def a_line_search(strategy):
     class Searching(Net):
         def configure_optimizers(self):
@@ -135,9 +148,16 @@ def resuming_in_the_middle_of_an_epoch(strategy):
 
 
 def through_churn(strategy):
+    """An earlier training that stopped early must not go on when the script starts again."""
+
+    class Brief(Net):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step >= 2
+
+    (first := trainer_with(strategy, limit_val_batches=0)).fit(Brief(), batches(22, 6))
     trainer = trainer_with(strategy, max_epochs=3)
     trainer.fit(Net(), batches(22, 6, shuffle=True), batches(9, 4))
-    return outcome(trainer)[0]
+    return outcome(first)[0], outcome(trainer)[0]
 
 
 def learning(strategy, sync):
@@ -161,7 +181,7 @@ LIKE_ONE_PROCESS = [
 def main(task):
     from potluck.lightning import PotluckStrategy
 
-    functions = [through_churn] if task == "churn" else LIKE_ONE_PROCESS
+    functions = {"churn": [through_churn], "pool": LIKE_ONE_PROCESS, "even": [a_loss_over_the_gathered_batch]}[task]
     results = {function.__name__: function(lambda: PotluckStrategy(sync="exact")) for function in functions}
     if task == "pool":
         results |= {sync: learning(PotluckStrategy, sync) for sync in ("compressed", "local")}

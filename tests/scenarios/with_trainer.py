@@ -109,12 +109,14 @@ def grouped_by_length_and_resumed(Trainer):
 
 
 def through_churn(Trainer):
+    """An earlier training that ended within an epoch must not go on when the script starts again."""
+    (first := Trainer(classifier(), arguments(max_steps=2), train_dataset=labelled(59))).train()
     args = arguments(
         gradient_accumulation_steps=2, num_train_epochs=3, optim="adamw_torch", learning_rate=0.01, adam_epsilon=1e-3
     )
     trainer = Trainer(classifier(), args, train_dataset=labelled(59), callbacks=[Churn()])
     trainer.train()
-    return trainer.model.state_dict()
+    return first.model.state_dict(), trainer.model.state_dict()
 
 
 def learning(Trainer, sync):

@@ -28,7 +28,7 @@ def endure(shell, *command, options=()):
     shell.env |= {"POTLUCK_TEST_SILENCE": "3", "POTLUCK_TEST_CHURN": "1"}
     host, invite = shell.host(*options, *command)
     shell.elsewhere("first").join(invite, *command).fails()
-    host.wait_for("The others go on").wait_for(" on 1")
+    host.wait_for("The others go on").wait_for(" on 1\n")
     shell.elsewhere("second").join(invite, *command).succeeds()
     lines = [line.split() for line in host.succeeds().out.splitlines() if line.startswith("step ")]
     return host, [(int(words[1]), int(words[3])) for words in lines]

@@ -28,6 +28,8 @@ class Process:
         paths = os.pathsep.join(map(str, [TESTS, TESTS / "support" / "startup", TESTS.parent / "src"]))
         # Results are compared with the CPU's, so a developer's GPU is hidden.
         quiet = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": ""}
+        # Idle OpenMP threads spin, which starves the other tests' processes.
+        quiet["OMP_WAIT_POLICY"] = "PASSIVE"
         self.popen = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,

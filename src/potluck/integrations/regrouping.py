@@ -5,6 +5,7 @@ Rank 0 writes one, without the others, and the script starts again and resumes f
 
 import contextlib
 import itertools
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,14 +18,17 @@ from potluck.integrations.lending import lent
 
 #: A script may train several times, and each has a folder of its own.
 _LOOPS = itertools.count()
+_ENDED = "ended"
 
 
 class Regrouper:
     def __init__(self, harness: Harness, save: Callable[[Path], None]) -> None:
         """`save` writes the last finished step into a folder, and calls no collective."""
+        #: What `saved` gave is from the end of training, which may have come early. No step is left.
+        self.had_ended = False
         self._harness = harness
         self._save = save
-        self._folder = Path(harness.place.rescue_dir or "", f"loop{next(_LOOPS)}")
+        self._folder = Path(harness.place.rescue_dir or os.devnull, f"loop{next(_LOOPS)}")
         self._is_pool = bool(harness.place.machine)
         self._has_unsaved_steps = self._has_reported = False
         if self._is_pool:
@@ -38,6 +42,7 @@ class Regrouper:
             return
         is_there = self._harness.group.rank == 0 and self._folder.is_dir()
         with lent(self._harness.process, self._folder if is_there else None) as folder:
+            self.had_ended = folder is not None and Path(folder, _ENDED).exists()
             yield None if folder is None else Path(folder)
 
     def step_ended(self) -> None:
@@ -68,7 +73,8 @@ class Regrouper:
     def training_ended(self) -> None:
         """Saves once more, so that a later loss does not repeat this loop."""
         self._harness.replicas.agree("the end of training", thorough=True)
-        self._write("and would repeat this training after a loss")
+        if self._is_pool and self._write("and would repeat this training after a loss") and self._folder.is_dir():
+            (self._folder / _ENDED).touch()
 
     def _hand_over(self) -> NoReturn:
         self._write("from an earlier step, or from the beginning")

@@ -6,6 +6,7 @@ Left alone it runs each CPU process as if there were no others, and gives ranks 
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +29,7 @@ _IN_FORCE_ANYWAY = {"strategy": "replicate", "sync": "exact", "accumulate": 1}
 def steer(module: ModuleType) -> None:
     """`module` is `accelerate.state`."""
     if not hasattr(module.PartialState.__init__, "__wrapped__"):
-        _steer_devices(module.PartialState)
+        _steer_devices(module.PartialState, getattr(module, "check_cuda_p2p_ib_support", lambda: True))
         _steer_settings(module.AcceleratorState, module.PartialState)
 
 
@@ -40,7 +41,7 @@ def show_the_ranks(cpu: bool) -> None:
         module.PartialState(cpu)
 
 
-def _steer_devices(state: Any) -> None:
+def _steer_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
     plain = state.__init__
 
     @functools.wraps(plain)
@@ -56,14 +57,16 @@ def _steer_devices(state: Any) -> None:
             # Nothing to choose, and this variable would have it open a group of one.
             variables["LOCAL_RANK"] = "-1"
         elif _needs_our_group(place, device):
-            process.current(cpu)
+            if not dist.is_initialized():
+                process.current(cpu)
             options.pop("backend", None)
             # It insists on an address, though the group is open.
             variables["MASTER_ADDR"] = os.environ.get("MASTER_ADDR", "127.0.0.1")
-            # Otherwise DistributedDataParallel is told that rank N has GPU N.
-            os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
-            # To Accelerate, ranks on an Apple GPU are CPU ranks with another device.
-            cpu = cpu or device.type not in ("cuda", "xpu")
+            # As CPU ranks with another device, since for GPU ranks it assumes NCCL, and that rank N has GPU N.
+            cpu = True
+        if device.type == "cuda" and not has_peer_copies():
+            # On RTX 4000 cards it refuses to start without these, which its own launcher sets.
+            os.environ.update({name: os.environ.get(name, "1") for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")})
         earlier = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         try:

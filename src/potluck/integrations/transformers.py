@@ -167,7 +167,7 @@ class Trainer(transformers.Trainer):
             # Trainer draws a step's batches before it trains on the first.
             loop.share = share
         part = harness.part_of_the_batch() if part is None else part
-        with self.accelerator.counting_for(part):
+        with self.accelerator.counting_for(part), self._counting_own_labels():
             loss: Tensor = super().training_step(model, inputs, count)
         # The log shows the ranks' plain mean of this.
         return loss * (part * harness.group.size) if part else torch.zeros_like(loss)
@@ -187,6 +187,12 @@ class Trainer(transformers.Trainer):
             yield
         finally:
             self.args.average_tokens_across_devices = earlier
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._regrouper is not None and self._regrouper.had_ended:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._harness.replicas.agree_if_apart("a checkpoint")

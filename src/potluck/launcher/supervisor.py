@@ -158,8 +158,12 @@ class Supervisor:
                     raise
                 task.uncancel()
                 self._signal = cancellation.args[0]
-            # On Windows the console has told every process, and no other signal can be caught.
-            if sys.platform != "win32":
+            # On Windows a console has told every process, a notebook has told none, and no signal can be sent.
+            if self._job.is_from_a_cell:
+                for line in (worker.line for worker in self._workers):
+                    if line is not None and not line.is_closing():
+                        line.write(json.dumps({"interrupt": True}).encode() + b"\n")
+            elif sys.platform != "win32":
                 self._send_to_all(self._signal)
             if self._saves:
                 say(lifeline.SAVING_NOTICE)

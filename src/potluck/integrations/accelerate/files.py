@@ -60,7 +60,7 @@ def write(value: Any, target: str | os.PathLike[str] | IO[bytes], as_safetensors
         return
     # Tied weights are stored once, which is how Accelerate and transformers expect them.
     unique = {(t.data_ptr() or id(t), t.shape, t.stride()): name for name, t in reversed(list(value.items()))}
-    tensors = separate({name: tensor.detach() for name, tensor in value.items() if name in unique.values()})
+    tensors = separate({name: value[name].detach() for name in unique.values()})
     if isinstance(target, str | os.PathLike):
         safetensors.torch.save_file(tensors, target, metadata={"format": "pt"})
     else:

@@ -96,6 +96,7 @@ class Resumer(pl.Callback):
             with self._regrouper.saved() as rescued:
                 if rescued is not None:
                     type(connector).resume_start(connector, rescued / _FILE, *args, **kwargs)
+                    self._trainer.should_stop = self._regrouper.had_ended
                     harness.notes.once(f"going on from step {connector._loaded_checkpoint['global_step']}.")
                     return
         with lent(harness.process, path) as local:

@@ -32,7 +32,18 @@ _LIBRARY = Library(
 _MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
 
 
-class PotluckStrategy(pl.strategies.ParallelStrategy):
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        return operations.gather(tensor[None])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return operations.reduce(gradient, "sum")[find_place().rank]
+
+
+# No ParallelStrategy, which Lightning refuses on a Mac.
+class PotluckStrategy(pl.strategies.Strategy):
     """Trains on the ranks that `potluck launch`, `host` or `join` started. A loader's batch is the global batch.
 
     Args:
@@ -51,7 +62,8 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
         self._parts: Harness | None = None
         self._resumer: Resumer | None = None
         self._loaders: list[LightningLoader] = []
-        self._syncs = True
+        #: Lightning puts here the devices that the Trainer asked for.
+        self.parallel_devices: list[torch.device] = []
 
     @property
     def _harness(self) -> Harness:
@@ -76,6 +88,10 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
     @property
     def global_rank(self) -> int:
         return self._place.rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self._place.rank == 0
 
     @property
     def local_rank(self) -> int:
@@ -104,7 +120,7 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
     def setup_environment(self) -> None:
         harness, trainer = self._harness, self.lightning_module.trainer
         super().setup_environment()
-        if len(self.parallel_devices or ()) not in (0, 1, self._place.local_size):
+        if len(self.parallel_devices) not in (0, 1, self._place.local_size):
             harness.notes.once(
                 f"the Trainer's {len(self.parallel_devices)} devices are set aside: this machine runs "
                 f"{self._place.local_size} rank(s). Start the script with potluck launch --devices N or --virtual N."
@@ -174,14 +190,6 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
         with metrics, self._harness.autocast():
             yield
 
-    @contextlib.contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        earlier, self._syncs = self._syncs, False
-        try:
-            yield
-        finally:
-            self._syncs = earlier
-
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Any:
         harness, plugin, module = self._harness, self.precision_plugin, self.lightning_module
         loss = plugin.pre_backward(closure_loss, module)
@@ -191,7 +199,8 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
         def run(weighted: Tensor) -> None:
             plugin.backward(weighted, module, optimizer, *args, **kwargs)
 
-        harness.averager.backward(loss, harness.part_of_the_batch(), self._syncs, run)
+        syncs = not (module.automatic_optimization and module.trainer.fit_loop._should_accumulate())
+        harness.averager.backward(loss, harness.part_of_the_batch(), syncs, run)
         return plugin.post_backward(loss, module)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -245,6 +254,10 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
         name = "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()
         return operations.reduce(tensor, "mean" if name == "avg" else name)
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        decisions = self._harness.group.meet_json("a decision", bool(decision))
+        return False not in decisions if all else True in decisions
+
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
         shapes = self._harness.group.meet_json("all_gather", list(tensor.shape))
         if any(shape != shapes[0] for shape in shapes):
@@ -252,4 +265,6 @@ class PotluckStrategy(pl.strategies.ParallelStrategy):
                 f"all_gather got shapes {shapes}, since the ranks' shares of this batch differ. Use self.log or "
                 "torchmetrics; or --shares 1,1, with batches that divide evenly."
             )
-        return super().all_gather(tensor, group, sync_grads)
+        if self.world_size == 1:
+            return tensor
+        return _Gather.apply(tensor if sync_grads else tensor.detach())
