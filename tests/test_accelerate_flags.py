@@ -10,7 +10,7 @@ REPORT = """
 import json, os, sys
 place = json.loads(os.environ["POTLUCK_PLACE"])
 if place["local_rank"] == 0:
-    seen = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "MASTER_PORT")}
+    seen = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "MASTER_PORT", "OMP_NUM_THREADS")}
     print(json.dumps(place | place["command_line"] | seen | {"argv": sys.argv[1:], "as": [__name__, __package__]}))
 """
 #: As `accelerate config` writes it.
@@ -43,9 +43,10 @@ def test_flags_in_both_spellings_and_a_module(shell):
     shell.script(f"from . import sibling\n{REPORT}", "project/train.py")
     Path("project/sibling.py").touch()
     flags = "--num_processes=2", "--mixed-precision", "bf16", "--gpu_ids", "1,3", "--main_process_port", 29611
+    flags += "--dynamo_backend", "no", "--max_restarts", 1, "--num_cpu_threads_per_process", 5
     seen = report(shell.potluck("launch", *flags, "--gradient_accumulation_steps", 4, "-m", "project.train", "-m", "x"))
     expected = {"world_size": 2, "precision": "bf16", "accumulate": 4, "CUDA_VISIBLE_DEVICES": "1,3"}
-    assert seen.items() >= (expected | {"MASTER_PORT": "29611"}).items()
+    assert seen.items() >= (expected | {"MASTER_PORT": "29611", "OMP_NUM_THREADS": "5"}).items()
     assert (seen["argv"], seen["as"]) == (["-m", "x"], ["__main__", "project"])
 
 
@@ -79,6 +80,7 @@ def test_two_machines(shell):
         ("--machine_rank 1", "", "needs --num_machines"),
         ("--mixed_precision fp8", "", "Use bf16"),
         ("--gpu_ids 0,0", "", "different numbers"),
+        ("--dynamo_backend inductor", "", "Call torch.compile"),
         ("-m", "", "leave out -m"),
         ("--config_file absent.yaml", "", "cannot read --config_file absent.yaml"),
         ("--config_file c.yaml", "", "holds no settings"),

@@ -63,7 +63,7 @@ def test_lightning_takes_the_strategy_on_a_mac(scenarios, monkeypatch):
     monkeypatch.setattr(MPSAccelerator, "is_available", lambda *_: True)
     monkeypatch.setattr(MPSAccelerator, "parse_devices", lambda *_: [0])
     monkeypatch.setattr(MPSAccelerator, "get_parallel_devices", lambda *_: [torch.device("mps")])
-    strategy = scenarios.trainer_with(PotluckStrategy, precision="32-true").strategy
+    strategy = scenarios.trainer_with(PotluckStrategy, precision="32-true", accelerator="mps").strategy
     assert strategy.parallel_devices == [torch.device("mps")]
 
 

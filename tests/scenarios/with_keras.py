@@ -89,9 +89,20 @@ class Watch(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch, logs=None):
         self.epochs.append((dict(logs), self.model.get_weights()))
+        if os.environ["RANK"] == "0":
+            assert self.model.evaluate([WORDS, X], Y, 17, 0)[1] == pytest.approx(logs["val_mae"], abs=1e-5)
+
+
+def an_earlier_fit():
+    """Its model is built only by the first batch, and must come back when a pool starts the script again."""
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile(keras.optimizers.SGD(0.3), "mse")
+    model.fit(X, Y, 17, 5, 0, [potluck.keras.PoolCallback()])
+    assert model.evaluate(X, Y, verbose=0) < 0.1
 
 
 def pool():
+    an_earlier_fit()
     model, watch = network(keras.optimizers.Adam(0.03), keras.layers.BatchNormalization(momentum=0.5)), Watch()
     # Rank 0's weights must win.
     model.set_weights([weight + int(os.environ["RANK"]) for weight in model.get_weights()])
@@ -99,6 +110,7 @@ def pool():
     model.fit([WORDS, X], Y, 17, 10, 0, callbacks, validation_data=([WORDS, X], Y))
     Path(f"rank{os.environ['RANK']}.pickle").write_bytes(pickle.dumps(watch.epochs))
     if keras.backend.backend() == "torch":
+        assert model.ddp_model is None
         with pytest.raises(potluck.PotluckError, match="KERAS_BACKEND=tensorflow, or pass"):
             potluck.keras.strategy()
 

@@ -40,7 +40,12 @@ def launch(
     memory: common.Memory = None,
     speeds: common.Speeds = None,
     link: Annotated[str | None, typer.Option(metavar="20mbit,80ms", help="Join the devices as a slow pool.")] = None,
-    max_restarts: Annotated[int, typer.Option(min=0, metavar="N", help="Start again after up to N failures.")] = 0,
+    max_restarts: Annotated[
+        int,
+        typer.Option(
+            "--max-restarts", "--max_restarts", min=0, metavar="N", help="Start again after up to N failures."
+        ),
+    ] = 0,
     nodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="Machines in the cluster.")] = None,
     node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This one's number, from 0.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
@@ -57,6 +62,10 @@ def launch(
     machine_rank: Annotated[int | None, _accelerates("machine_rank", "I", "As --node-rank.")] = None,
     main_process_ip: Annotated[str | None, _accelerates("main_process_ip", "HOST", "Node 0's address.")] = None,
     main_process_port: Annotated[int | None, _accelerates("main_process_port", "PORT", "Its port.")] = None,
+    num_cpu_threads_per_process: Annotated[
+        int | None, _accelerates("num_cpu_threads_per_process", "N", "As OMP_NUM_THREADS.")
+    ] = None,
+    dynamo_backend: Annotated[str | None, _accelerates("dynamo_backend", "no", "Use torch.compile instead.")] = None,
     config_file: Annotated[str | None, _accelerates("config_file", "F", "The YAML of `accelerate config`.")] = None,
 ) -> None:
     """Run a script on this machine's devices, or as one node of a cluster."""

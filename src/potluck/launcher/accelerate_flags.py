@@ -14,7 +14,7 @@ _PORT = 29500
 #: Both a flag and a key of the file.
 _SHARED = (
     *("num_processes", "mixed_precision", "gpu_ids", "num_machines", "machine_rank", "main_process_ip"),
-    *("main_process_port", "gradient_accumulation_steps"),
+    *("main_process_port", "gradient_accumulation_steps", "num_cpu_threads_per_process"),
 )
 #: These change nothing in a result, or are about how Accelerate itself starts workers.
 _BESIDE_THE_POINT = (
@@ -37,6 +37,12 @@ def translate(ours: Mapping[str, Any]) -> dict[str, Any]:
             raise SettingError("--multi_gpu and --cpu exclude each other. Leave one out.")
         asked.pop("cpu" if "multi_gpu" in flags else "multi_gpu")
     merged = {**ours, "cpu": bool(ours["cpu"] or asked.get("cpu")), "environment": _visible_gpus(asked.get("gpu_ids"))}
+
+    if "num_cpu_threads_per_process" in asked:
+        threads = settings.whole_number("--num_cpu_threads_per_process", asked["num_cpu_threads_per_process"])
+        merged["environment"]["OMP_NUM_THREADS"] = str(threads)
+    if (ours["dynamo_backend"] or "no").lower() != "no":
+        raise SettingError("--dynamo_backend can only be no. Call torch.compile(model) before prepare instead.")
 
     def fill(key: str, flag: str, value: Any, other_keys: tuple[str, ...] = ()) -> None:
         taken = next((name for name in (key, *other_keys) if ours[name] is not None), None)

@@ -117,7 +117,7 @@ def plan_job(
         speeds = [speed / max(speeds) for speed in speeds]
     if "link" in asked and ranks == 1:
         raise SettingError("--link is the network between virtual devices, and there is one. Add --virtual 2.")
-    divides = ranks > 1 and "OMP_NUM_THREADS" not in os.environ
+    divides = ranks > 1 and "OMP_NUM_THREADS" not in {**os.environ, **(environment or {})}
     return Job(
         script,
         arguments,

@@ -42,13 +42,17 @@ class PoolCallback(keras.callbacks.Callback):
         if self._harness is not None:
             from potluck.integrations.keras.fit import PooledFit
 
-            self._fit = PooledFit(self.model, self._harness, self.params.get("steps"))
+            self._fit = PooledFit(self.model, self._harness, self.params.get("steps"), self.params["epochs"])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._fit is not None:
             self._fit.begin_epoch(epoch)
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._fit is not None:
+            self._fit.is_validating = True
+
     def on_train_end(self, logs: Any = None) -> None:
         fit, self._fit = self._fit, None
         if fit is not None:
-            fit.end(self.params["epochs"])
+            fit.end()

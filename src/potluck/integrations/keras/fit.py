@@ -39,14 +39,25 @@ def connect() -> Harness:
 
         if tf.compat.v1.random.get_seed(None)[0] is None:
             tf.random.set_seed(seed)
+    else:
+        _keep_keras_local()
     return harness
 
 
+def _keep_keras_local() -> None:
+    """On finding a process group, the torch backend would sum gradients and metrics over it at every step."""
+    from keras.src.backend.torch.trainer import Trainer
+
+    Trainer._initialize_ddp = lambda model: None
+    Trainer.get_metrics_result = Trainer.__base__.get_metrics_result
+
+
 class PooledFit:
-    def __init__(self, model: Any, harness: Harness, steps: int | None) -> None:
+    def __init__(self, model: Any, harness: Harness, steps: int | None, epochs: int) -> None:
+        self.is_validating = False
         self._model = model
         self._harness = harness
-        self._steps = steps
+        self._steps, self._epochs = steps, epochs
         self._weights: Weights | None = None
         self._loop: Pass | None = None
         self._epoch = self._batch = self._skips = 0
@@ -55,7 +66,8 @@ class PooledFit:
         with self._regrouper.saved() as folder:
             self._saved = None if folder is None else torch.load(folder / _FILE, weights_only=True)
         if self._saved is not None:
-            model._initial_epoch, self._skips = self._saved["epoch"], self._saved["batch"]
+            # Even if nothing is left, since a model may need a batch before it can take its weights.
+            model._initial_epoch, self._skips = min(self._saved["epoch"], epochs - 1), self._saved["batch"]
             harness.notes.once(f"going on from batch {self._skips} of epoch {self._saved['epoch']}.")
         # A `fit` that failed may have left its stand-in there.
         earlier = getattr(model.train_function, "__self__", None)
@@ -69,21 +81,23 @@ class PooledFit:
         self._loop = Pass("fit", Bookmark({}, []), self._steps, self._harness.cursor.moment)
         self._harness.cursor.begin(self._loop)
 
-    def end(self, epochs: int) -> None:
+    def end(self) -> None:
         model = self._model
         model.train_function, model._initial_epoch = self._train, None
         del model._get_metrics_result_or_logs
-        if self._saved is not None:
-            # Nothing was left to train.
-            for variable, value in zip(model.weights, self._saved["weights"], strict=False):
-                variable.assign(value.numpy())
-        self._epoch, self._batch = epochs, 0
+        self._epoch, self._batch = self._epochs, 0
         self._regrouper.training_ended()
 
     def _train_on(self, batches: Any) -> Any:
         """TensorFlow's backend passes the epoch's iterator, and torch's the next batches."""
         if not (batches := list(itertools.islice(batches, self._model.steps_per_execution))):
             raise StopIteration
+        if self._weights is None:
+            is_done = self._saved is not None and self._saved["epoch"] >= self._epochs
+            self._weights = self._begin(batches[0])
+            if is_done:
+                self._model.stop_training = True
+                return self._logs
         for batch in batches:
             if self._skips:
                 self._skips, self._batch = self._skips - 1, self._batch + 1
@@ -92,9 +106,8 @@ class PooledFit:
         return self._logs
 
     def _step(self, batch: Any) -> None:
-        harness, loop = self._harness, self._loop
-        assert loop is not None
-        weights = self._weights = self._weights or self._begin(batch)
+        harness, loop, weights = self._harness, self._loop, self._weights
+        assert loop is not None and weights is not None
         if self._regrouper.is_wanted:
             with weights.shown():
                 harness.replicas.agree("a change of members", thorough=True)
@@ -141,7 +154,11 @@ class PooledFit:
     def _shared_logs(self, logs: Any) -> Any:
         """The ranks agree on the weights and on the epoch's figures, so that callbacks decide alike."""
         model, harness = self._model, self._harness
-        logs = type(model)._get_metrics_result_or_logs(model, logs)
+        ends_epoch, is_validation = logs is self._logs or not logs, self.is_validating
+        logs, self.is_validating = type(model)._get_metrics_result_or_logs(model, logs), False
+        if not ends_epoch and not is_validation:
+            # A callback's own `evaluate`, which other ranks need not call.
+            return logs
         loop, self._loop = self._loop, None
         samples = 1 if loop is None else loop.own_samples
         if loop is not None and self._weights is not None:
