@@ -111,6 +111,7 @@ def pool():
     Path(f"rank{os.environ['RANK']}.pickle").write_bytes(pickle.dumps(watch.epochs))
     if keras.backend.backend() == "torch":
         assert model.ddp_model is None
+        assert keras.src.backend.common.global_state.get_global_attribute("torch_device") is not None
         with pytest.raises(potluck.PotluckError, match="KERAS_BACKEND=tensorflow, or pass"):
             potluck.keras.strategy()
 

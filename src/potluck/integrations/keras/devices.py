@@ -19,6 +19,7 @@ _POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16
 _USABLE = 0.85
 _MIB = 1 << 20
 _taken_over = threading.Event()
+_until_exit = contextlib.ExitStack()
 
 
 def has_other_processes() -> bool:
@@ -41,7 +42,7 @@ def set_up() -> None:
     elif keras.backend.backend() == "torch" and (place.cpu or place.local_size > 1):
         from potluck.hardware.devices import claim_device
 
-        keras.device(str(claim_device(place, _notes()))).__enter__()
+        _until_exit.enter_context(keras.device(str(claim_device(place, _notes()))))
     if precision := place.command_line.get("precision") or settings.read_file().get("precision"):
         _apply(precision)
 
