@@ -112,17 +112,26 @@ def test_an_interrupt_saves_and_leaves_no_worker_and_then_two_kernels_pool(shell
         assert sorted(path.name for path in Path("guest").glob("*/*")) == ["function.pickle", "notebook_function.py"]
 
 
-def test_an_interrupt_that_reaches_only_the_kernel_saves_too(shell):
-    """As on Windows."""
-    interrupter = """
-import _thread, os, threading, time
-def interrupt():
-    while not os.path.exists("training"):
+@pytest.mark.parametrize("workers_first", [False, pytest.param(True, marks=posix_only)])
+def test_an_interrupt_saves_whoever_hears_it_first(shell, workers_first):
+    """On Windows only the kernel hears it. Elsewhere the workers may have saved and be leaving by then."""
+    interrupter = f"""
+import _thread, os, psutil, signal, threading, time
+def wait_for(file):
+    while not os.path.exists(file):
         time.sleep(0.05)
+def interrupt():
+    wait_for("training")
+    if {workers_first}:
+        for worker in psutil.Process().children():
+            worker.send_signal(signal.SIGINT)
+        wait_for("leaving")
+        time.sleep(0.3)
     _thread.interrupt_main()
 threading.Thread(target=interrupt, daemon=True).start()
 """
-    script = shell.script(interrupter + ENDLESS.replace('run.print("training")', 'open("training", "w").close()'))
+    lingering = 'open("training", "w").close(); atexit.register(lambda: [open("leaving", "w"), time.sleep(1)])'
+    script = shell.script(f"import atexit{interrupter}" + ENDLESS.replace('run.print("training")', lingering))
     assert "stopped on request, and saved step" in shell.python(script).fails().err
 
 

@@ -103,13 +103,29 @@ class Supervisor:
                 raise failure
         finally:
             self.end(None)
-            await late_start
-            await self._stop_all()
-            await asyncio.gather(*self._watchers)
-            if self._echoes:
-                # Not for long: a worker's own child may keep the pipes open.
-                await asyncio.wait(self._echoes, timeout=1)
+            await self._see_through(asyncio.create_task(self._clear_up(late_start)))
             server.close()
+
+    async def _clear_up(self, late_start: asyncio.Task[None]) -> None:
+        await late_start
+        await self._stop_all()
+        await asyncio.gather(*self._watchers)
+        if self._echoes:
+            # Not for long: a worker's own child may keep the pipes open.
+            await asyncio.wait(self._echoes, timeout=1)
+
+    async def _see_through(self, clearing_up: asyncio.Task[None]) -> None:
+        """The workers may have heard a signal, saved and reported before it gets here. Then it is no news."""
+        try:
+            await asyncio.shield(clearing_up)
+        except asyncio.CancelledError as cancellation:
+            task, is_stopped = asyncio.current_task(), isinstance(self._outcome.result(), RunStoppedError)
+            if self._signal or not is_stopped or not cancellation.args or task is None:
+                clearing_up.cancel()
+                raise
+            task.uncancel()
+            self._signal = cancellation.args[0]
+            await clearing_up
 
     async def _start(self, worker: _Worker, place: Place, port: int) -> None:
         environment = {**self._environment, lifeline.VARIABLE: f"{port}:{worker.token}"}
