@@ -26,6 +26,15 @@ class Halt:
         #: The same for a pool's wish to start its workers again with other members.
         self.regroup_asked = self.regroup_agreed = False
 
+    def notice_regroup(self, rank: int, world_size: int) -> None:
+        """Rank 0 hears of it from the launcher, and tells the others with the next step."""
+        self.regroup_asked = rank == 0 and bool(lifeline.heard.get("regroup"))
+        if world_size == 1:
+            self.regroup_agreed = self.regroup_asked
+
+    def call_off_regroup(self) -> None:
+        self.regroup_agreed = self.regroup_asked = lifeline.heard["regroup"] = False
+
     def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
         """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""
         if threading.current_thread() is not threading.main_thread():

@@ -156,11 +156,11 @@ class Stepper:
             by_samples = count is None and share is not None and share.total
             nominal = share.total * self._accumulate if share and by_samples else 2 ** round(math.log2(slot.last_total))
             slot.unit = (self._scale.value if self._scale else 1.0) / nominal
-        earlier = self._take_gradients()
+        earlier = self._strategy.take_gradients()
         try:
             totals = self._propagate(loss, weight, slot, share, retain_graph)
         finally:
-            self._take_gradients()
+            self._strategy.take_gradients()
             self._add_gradients(earlier)
         self._add_gradients(totals)
 
@@ -213,7 +213,7 @@ class Stepper:
                 layout.backward(lambda: weighted.backward(retain_graph=retain_graph), contributes)
             if not keeps:
                 # Dropped, not multiplied by zero: the mean of nothing is NaN.
-                self._take_gradients()
+                self._strategy.take_gradients()
                 self._add_gradients(slot.gradients)
             slot.gradients = {}
 
@@ -222,7 +222,7 @@ class Stepper:
             totals, total = strategy.backward_and_sum(run_backward, self._ordinal, slot.weight, overlap=contributes)
         else:
             strategy.backward(run_backward)
-            totals, total = self._take_gradients(), slot.weight
+            totals, total = self._strategy.take_gradients(), slot.weight
         if not self._ends_step:
             slot.gradients = totals
             return {}
@@ -248,13 +248,6 @@ class Stepper:
         if self.stepped and not self._counted:
             self.step += 1
             self._counted = True
-
-    def _take_gradients(self) -> dict[int, Tensor]:
-        taken = {}
-        for key, parameter in enumerate(self._strategy.parameters):
-            if parameter.grad is not None:
-                taken[key], parameter.grad = parameter.grad, None
-        return taken
 
     def _add_gradients(self, gradients: dict[int, Tensor]) -> None:
         parameters = self._strategy.parameters

@@ -71,7 +71,7 @@ class Rescuer(Watcher):
         if self._group.rank == 0 and not self._has_reported:
             self._has_reported = True
             lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE * can_resume)
-        self._notice_request()
+        self._halt.notice_regroup(self._group.rank, self._group.size)
         if can_resume and (self._halt.regroup_agreed or self._takes_snapshots()):
             # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
             self._random = randomness.capture_rank(self._table.device)
@@ -104,11 +104,6 @@ class Rescuer(Watcher):
         """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
         return self._group.rank == 0 and self._group.size > 1 and not self._replicas.layout.is_divided
 
-    def _notice_request(self) -> None:
-        self._halt.regroup_asked = self._group.rank == 0 and bool(lifeline.heard.get("regroup"))
-        if self._group.size == 1:
-            self._halt.regroup_agreed = self._halt.regroup_asked
-
     def _between_steps(self, must_be_full: bool, may_regroup: bool = True) -> None:
         random, self._random = self._random, None
         assert random is not None
@@ -119,7 +114,7 @@ class Rescuer(Watcher):
             try:
                 self._archive.save(self._folder, "a change of members", random, self._keep)
             except NotSavedError as error:
-                self._halt.regroup_agreed = self._halt.regroup_asked = lifeline.heard["regroup"] = False
+                self._halt.call_off_regroup()
                 self._table.notes.once(f"{error} The pool goes on with the members that it has.")
                 return
             lifeline.leave_to_regroup()

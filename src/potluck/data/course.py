@@ -3,7 +3,6 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any, Protocol
 
 import torch
@@ -160,7 +159,7 @@ class Course(Watcher):
         return None
 
     def put_back(self, name: str, start: Bookmark) -> None:
-        self._awaited.setdefault(name, deque()).appendleft(_as_dict(start))
+        self._awaited.setdefault(name, deque()).appendleft(start.as_dict())
 
     def restore_random(self, in_pass: bool) -> None:
         randomness.restore_ranks(self._random, self._group, self._device, in_pass)
@@ -194,8 +193,4 @@ class Course(Watcher):
         holds_inner_loop = any(other.opened_at >= loop.yielded_at for other in live)
         again = not loop.batch_is_spent or holds_inner_loop
         done = {"batches": loop.batches - again, "samples": loop.samples - again * loop.share.total}
-        return _as_dict(loop.start) | done
-
-
-def _as_dict(start: Bookmark) -> dict[str, Any]:
-    return {field.name: getattr(start, field.name) for field in fields(start)}
+        return loop.start.as_dict() | done

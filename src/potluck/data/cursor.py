@@ -1,7 +1,7 @@
 """Which batch the script is working on. Loops nest, as when evaluation runs in the middle of an epoch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ class Bookmark:
     first: int | None = None
     batches: int = 0
     samples: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(eq=False, slots=True)

@@ -45,14 +45,14 @@ class Averager:
 
         def run_backward() -> None:
             factor = float(part > 0) if self._replicas.steps_apart else part * self._ranks
-            kept = None if contributes else self._take()
+            kept = None if contributes else self._replicas.take_gradients()
             if not part and self._replicas.joins_statistics:
                 stop_nan_in_backward(loss)
             # Through fp32, because a large loss scale is not an fp16 number.
             self._emulating(run, loss.to(torch.promote_types(loss.dtype, torch.float32)) * (factor * self._unit))
             if kept is not None:
                 # Dropped, not multiplied by zero: the mean of nothing is NaN.
-                self._take()
+                self._replicas.take_gradients()
                 self._put(kept)
 
         self._multiply(self._unit)
@@ -86,7 +86,7 @@ class Averager:
             if self.scale is not None:
                 self.scale.update(self._overflowed)
         if self._overflowed:
-            self._take()
+            self._replicas.take_gradients()
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
         return not self._overflowed or self._replicas.steps_apart
 
@@ -117,12 +117,6 @@ class Averager:
     def _multiply(self, factor: float) -> None:
         if factor != 1 and (values := self._values()):
             torch._foreach_mul_(values, factor)
-
-    def _take(self) -> dict[int, Tensor]:
-        taken = {key: p.grad for key, p in enumerate(self._replicas.parameters) if p.grad is not None}
-        for key in taken:
-            self._replicas.parameters[key].grad = None
-        return taken
 
     def _put(self, gradients: dict[int, Tensor]) -> None:
         for key, gradient in gradients.items():

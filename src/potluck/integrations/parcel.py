@@ -33,22 +33,18 @@ def pack(function: Callable[..., Any], args: Sequence[Any], folder: Path) -> str
     if not isinstance(args, list | tuple):
         raise SettingError(f"args is a {type(args).__name__}; give a tuple of the function's arguments.")
     try:
-        (folder / _PAYLOAD).write_bytes(cloudpickle.dumps((function, args)))
+        payload = cloudpickle.dumps((function, args))
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError) as error:
         raise PotluckError(
             f"the function, or something that it refers to, cannot be sent to another process ({error}). "
             "Make such things, like open files and potluck.Run(), inside the function."
         ) from None
+    (folder / _PAYLOAD).write_bytes(payload)
     # The launcher reads this line, and then lets TensorFlow have its one process.
-    imports = "import potluck.keras\n" * ("potluck.keras" in sys.modules and _mentions_keras(folder))
+    imports = "import potluck.keras\n" * ("potluck.keras" in sys.modules and b"keras" in payload)
     script = folder / "notebook_function.py"
     script.write_text(_SCRIPT.format(payload=_PAYLOAD, imports=imports, python=sys.version_info[:2]))
     return str(script)
-
-
-def _mentions_keras(folder: Path) -> bool:
-    with (folder / _PAYLOAD).open("rb") as file:
-        return b"keras" in file.read()
 
 
 def call(script: str, python: tuple[int, int]) -> None:

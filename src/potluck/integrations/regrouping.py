@@ -52,9 +52,7 @@ class Regrouper:
         if group.rank == 0 and not self._has_reported:
             lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE)
         self._has_unsaved_steps = self._has_reported = True
-        halt.regroup_asked = group.rank == 0 and bool(lifeline.heard.get("regroup"))
-        if group.size == 1:
-            halt.regroup_agreed = halt.regroup_asked
+        halt.notice_regroup(group.rank, group.size)
 
     @property
     def is_wanted(self) -> bool:
@@ -64,11 +62,10 @@ class Regrouper:
         """Between steps, on all ranks."""
         if not self.is_wanted:
             return
-        halt = self._harness.halt
         self._harness.replicas.agree("a change of members", thorough=True)
         if self._harness.process.from_rank("a change of members", self._write("with the members that it has")):
             lifeline.leave_to_regroup()
-        halt.regroup_agreed = halt.regroup_asked = lifeline.heard["regroup"] = False
+        self._harness.halt.call_off_regroup()
 
     def training_ended(self) -> None:
         """Saves once more, so that a later loss does not repeat this loop."""

@@ -1,16 +1,17 @@
 """What a script imports, read from its source without running it."""
 
 import ast
+import functools
 from pathlib import Path
 
 
 def outside_imports(script: Path, root: Path) -> set[str]:
     """The dotted names that the script, and its own modules under `root`, always import from elsewhere."""
     pending, seen, imported = [script], {script}, set()
+    own_files = functools.cache(lambda top: [*script.parent.glob(f"{top}.py"), *script.parent.glob(f"{top}/**/*.py")])
     while pending:
         for name in _imports_of(pending.pop()):
-            top = name.partition(".")[0]
-            own = [*script.parent.glob(f"{top}.py"), *script.parent.glob(f"{top}/**/*.py")]
+            own = own_files(name.partition(".")[0])
             pending += [path for path in own if path not in seen and path.is_relative_to(root)]
             seen.update(own)
             imported |= set() if own else {name}

@@ -214,6 +214,14 @@ class Replicas:
             totals[key] = total.to_sparse(1) if key in self._sparse else total
         return totals, sum(self._group.one_a_lane(weights))
 
+    def take_gradients(self) -> dict[int, Tensor]:
+        """Out of `p.grad`, by key."""
+        taken = {}
+        for key, parameter in enumerate(self.parameters):
+            if parameter.grad is not None:
+                taken[key], parameter.grad = parameter.grad, None
+        return taken
+
     def take_strays(self) -> list[Tensor]:
         """The gradients that came from a plain `loss.backward()` since the last call."""
         gradients = [self.parameters[key].grad for key in self._strays]

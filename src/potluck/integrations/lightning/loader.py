@@ -1,6 +1,5 @@
 """A prepared loader as Lightning needs it. Lightning reads a stream one batch ahead, and never asks past the end."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,11 +57,8 @@ class LightningLoader:
         loop, place = self._loop, None
         if loop is not None and not is_over:
             held = (0, 0) if self._ahead is None else (1, self._ahead.total)
-            place = dataclasses.replace(loop.start, batches=loop.batches - held[0], samples=loop.samples - held[1])
-        where = (
-            None if place is None else {field.name: getattr(place, field.name) for field in dataclasses.fields(place)}
-        )
-        return {"pass": where, "loader": self._prepared.capture(), "random": randomness.get_states()}
+            place = loop.start.as_dict() | {"batches": loop.batches - held[0], "samples": loop.samples - held[1]}
+        return {"pass": place, "loader": self._prepared.capture(), "random": randomness.get_states()}
 
     def _follow(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_read_ahead = length_of(self._prepared) is None
