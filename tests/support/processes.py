@@ -23,11 +23,12 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 
 
 class Process:
-    def __init__(self, command, cwd, env):
+    def __init__(self, command, cwd, env, hides_gpus=True):
         self._logs = [tempfile.NamedTemporaryFile(dir=cwd, prefix=".log-", delete=False) for _ in range(2)]  # noqa: SIM115
         paths = os.pathsep.join(map(str, [TESTS, TESTS / "support" / "startup", TESTS.parent / "src"]))
-        # Results are compared with the CPU's, so a developer's GPU is hidden.
-        quiet = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "-1", "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": ""}
+        quiet = {"PYTHONPATH": paths, "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": ""}
+        if hides_gpus:
+            quiet["CUDA_VISIBLE_DEVICES"] = "-1"
         # Idle OpenMP threads spin, which starves the other tests' processes.
         quiet["OMP_WAIT_POLICY"] = "PASSIVE"
         self.popen = subprocess.Popen(
@@ -84,8 +85,10 @@ class Process:
 
 
 class Shell:
-    def __init__(self, folder):
+    def __init__(self, folder, on_the_cpu=True):
+        """Most results are compared with the CPU's, so by default a developer's GPU is hidden."""
         self.folder = folder
+        self._device = ["--cpu"] * on_the_cpu
         #: Variables for the processes started from now on.
         self.env = {}
         self._started = []
@@ -105,7 +108,8 @@ class Shell:
         return other
 
     def python(self, *arguments, env=None, prefix=()):
-        self._started.append(Process([*prefix, sys.executable, *arguments], self.folder, self.env | (env or {})))
+        command = [*prefix, sys.executable, *arguments]
+        self._started.append(Process(command, self.folder, self.env | (env or {}), hides_gpus=bool(self._device)))
         return self._started[-1]
 
     def potluck(self, *arguments, **options):
@@ -121,11 +125,11 @@ class Shell:
     def host(self, *arguments):
         """The host, on loopback, and its invite."""
         where = [] if {"--relay", "--listen"} & set(arguments) else ["--listen", "127.0.0.1:0"]
-        host = self.potluck("host", "--cpu", *where, *arguments, env={"OMP_NUM_THREADS": "1"})
+        host = self.potluck("host", *self._device, *where, *arguments, env={"OMP_NUM_THREADS": "1"})
         return host, host.wait_for("potluck join ").out.split()[2]
 
     def join(self, invite, *arguments):
-        return self.potluck("join", invite, "--cpu", *arguments, env={"OMP_NUM_THREADS": "1"})
+        return self.potluck("join", invite, *self._device, *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
 def wait_until(condition, seconds=120):
