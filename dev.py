@@ -2,12 +2,14 @@
 
 python dev.py demo [--pool]          in .venv-demo
 python dev.py test [PYTEST ARGS]     in .venv-dev
+python dev.py test --gpu             the tests on real GPUs: in this Python if it has torch and pytest
 python dev.py lint                   in .venv-dev: ruff on everything, mypy on src
 
 The tests on XLA have a script of their own, tests/xla/run.sh.
 """
 
 import hashlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -39,12 +41,24 @@ def environment(name: str, requirement: str) -> Path:
     return python
 
 
+def test_gpus(arguments: list[str]) -> None:
+    """A build of torch that sees the GPU is often installed by hand, so this Python's comes first."""
+    needs = ("torch", "pytest", "xdist", "pytest_timeout", "hypothesis", "typer", "websockets", "cryptography")
+    python = sys.executable if all(map(importlib.util.find_spec, needs)) else environment(".venv-dev", ".[dev]")
+    if subprocess.call([python, "-c", "import sys, torch; sys.exit(not torch.accelerator.is_available())"]):
+        sys.exit(f"The torch in {python} sees no GPU, so there is nothing to test. `potluck doctor` says why.")
+    workers = min(max((os.cpu_count() or 2) // 2, 2), 8)
+    call(python, "-m", "pytest", "-q", "-n", workers, "-m", "gpu", "tests/test_gpu.py", *arguments)
+
+
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"Potluck needs Python 3.11 or later, and this is {sys.version.split()[0]}. Use a newer one.")
     task, *arguments = sys.argv[1:] or [""]
     if task == "demo":
         call(environment(".venv-demo", "."), "-m", "potluck", "demo", *arguments)
+    elif task == "test" and "--gpu" in arguments:
+        test_gpus([argument for argument in arguments if argument != "--gpu"])
     elif task == "test":
         call(environment(".venv-dev", ".[dev]"), "-m", "pytest", "-q", "-n", "2", *arguments)
     elif task == "lint":

@@ -12,10 +12,12 @@ Words = Sequence[object]
 
 
 @contextlib.contextmanager
-def started(machine: str, *arguments: object, **variables: str) -> Iterator[subprocess.Popen[str]]:
+def started(
+    machine: str, *arguments: object, stderr: object = None, **variables: str
+) -> Iterator[subprocess.Popen[str]]:
     command = [*shlex.split(machine), sys.executable, *map(str, arguments)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "-1", **variables}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=environment) as process:
         try:
             yield process
         finally:

@@ -76,7 +76,7 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             if run.stepped:
-                run.log({"loss": round(run.mean(loss.item()), 4)})
+                run.log({"loss": loss}, mean=True)
 
     if args.out:
         weights = run.state_dict(model)

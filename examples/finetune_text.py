@@ -128,7 +128,7 @@ def train(run: potluck.Run, model: Any, loader: DataLoader, lr: float, epochs: i
             scheduler.step()
             optimizer.zero_grad()
             if run.stepped and (run.step % 25 == 0 or run.step == 1):
-                run.log({"loss": round(run.mean(loss.item()), 4)})
+                run.log({"loss": loss}, mean=True)
 
 
 @torch.no_grad()

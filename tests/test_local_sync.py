@@ -1,72 +1,141 @@
-"""Local sync's parts. Whole loops are among the scenarios."""
+"""Local sync's arithmetic, in one process. test_local_runs.py has it between processes."""
 
 import math
+import zlib
 
 import pytest
 import torch
 
-from potluck.pacing.laps import Lap
+from potluck import wire
+from potluck.bulk import Throttle
 from potluck.pacing.probe import LinkSpeed
-from potluck.strategies.cadence import Cadence, Report
-from potluck.strategies.local import merge_factors
-from potluck.strategies.slices import slices_of
+from potluck.strategies.local import merging, stacks
+from potluck.strategies.local.budget import Budget
+from potluck.strategies.local.cadence import Cadence, Report
+from potluck.strategies.local.codecs import Dense, LowRank, Sparse, Whole
+from potluck.strategies.local.merging import merge_factors
+from potluck.strategies.local.stacks import Trained, stacks_of
 
 
-def replicas(shape, is_embedding=False, dtype=torch.float32):
+def replicas(shape, count=2, is_embedding=False, dtype=torch.float32):
     torch.manual_seed(0)
     start = torch.randn(shape, dtype=dtype)
-    weights = [start.clone(), start.clone()]
-    return start, weights, [slices_of(own, is_embedding, False) for own in weights]
+    start = start.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else start
+    weights = [start.clone() for _ in range(count)]
+    return start, weights, [stacks_of([Trained(own, is_embedding, False)]) for own in weights]
 
 
-def exchange(slices, thorough=False, meanwhile=lambda: None):
-    """Merges with factors 0.75 and 0.25, and gives the bytes that one rank sent."""
-    messages = [b"".join(piece.encode(thorough)[0] for piece in own) for own in slices]
+def size_on_the_link(change):
+    packer = zlib.compressobj(memLevel=9, strategy=zlib.Z_RLE)
+    return len(packer.compress(wire.encode(change)) + packer.flush())
+
+
+def one_round(ranks, samples, bits, turn=0, meanwhile=lambda: None):
+    """With `bits` for each value. It gives the bytes that the host sent to each member."""
+    budget, turns = Budget(ranks[0]), []
+    for host, *members in zip(*ranks, strict=True):
+        codec = budget.codec_for(host, bits * budget.values, 48, 101 * turn)
+        sent = [merging.encode(stack.change(), codec) for stack in members]
+        reply, update = merging.answer(host, codec, sent, samples)
+        host.add_to_weights(update)
+        turns.append((host, members, sent, reply))
     meanwhile()
-    for rank, own in enumerate(slices):
-        unread = [memoryview(message) for message in messages]
-        for piece in own:
-            piece.merge(unread, [0.75, 0.25], rank)
-    return len(messages[0])
+    for host, members, sent, reply in turns:
+        for stack, own in zip(members, sent, strict=True):
+            stack.add_to_weights(merging.accept(stack, own, reply))
+            assert torch.equal(stack.agreed, host.agreed)
+    return sum(size_on_the_link(reply) for *_, reply in turns)
 
 
+@pytest.mark.parametrize("samples", [[3, 1], [0, 4], [4, 0], [2, 1, 5], [0, 1, 1, 2]])
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((), torch.float32), ((7,), torch.float64), ((700, 300), torch.float32), ((5, 33, 31), torch.complex64)],
+    ("shape", "dtype", "bits"),
+    [
+        ((), torch.float32, 40),
+        ((7,), torch.float64, 0.1),
+        ((90, 60), torch.float32, 1),
+        ((60, 90), torch.float32, 4),
+        ((40, 6, 3, 3), torch.float32, 1.5),
+        ((5, 33, 31), torch.complex64, 2),
+        ((1100, 16), torch.float32, 2),
+    ],
 )
-def test_what_quantising_misses_arrives_later_and_progress_meanwhile_is_kept(shape, dtype):
-    start, weights, slices = replicas(shape, dtype=dtype)
-    changes = torch.randn(3, *shape, dtype=dtype)
-    weights[0] += changes[0]
-    weights[1] += changes[1]
-    exchange(slices, meanwhile=lambda: weights[0].add_(changes[2]))
-    for _ in range(5):
-        assert exchange(slices) == sum(piece.size for piece in slices[0])
+def test_what_is_not_sent_arrives_later_and_progress_meanwhile_is_kept(shape, dtype, bits, samples):
+    start, weights, ranks = replicas(shape, len(samples), is_embedding=shape == (1100, 16), dtype=dtype)
+    changes = [torch.randn(shape, dtype=dtype) * bool(count) for count in [*samples, samples[1]]]
+    for own, change in zip(weights, changes, strict=False):
+        own += change
+    for turn in range(120):
+        one_round(ranks, samples, bits, turn, lambda turn=turn: turn or weights[1].add_(changes[-1]))
+    total = sum(count / sum(samples) * change for count, change in zip([*samples, samples[1]], changes, strict=True))
     for own in weights:
-        torch.testing.assert_close(own, start + 0.75 * (changes[0] + changes[2]) + 0.25 * changes[1], atol=1e-4, rtol=0)
+        torch.testing.assert_close(own, start + total, atol=2e-3, rtol=0)
 
 
-def test_a_change_takes_four_bits_a_value_and_an_embedding_its_changed_rows():
-    assert exchange(replicas((1024, 512))[2]) < 0.52 * 1024 * 512
-    start, weights, slices = replicas((30000, 64), is_embedding=True)
-    weights[0][[3, 29999]] += 1
-    assert exchange(slices, thorough=True) < 2000
-    torch.testing.assert_close(weights[1] - start, 0.75 * (weights[0] != start).float(), atol=0.01, rtol=0)
-    assert (weights[1] != start).sum() == 2 * 64
+@pytest.mark.parametrize("shape", [(50, 30), (30, 50), (1500,), (50, 5, 3, 2)])
+def test_a_large_weight_is_cut_into_stacks_that_bound_the_memory_for_coding(monkeypatch, shape):
+    monkeypatch.setattr(stacks, "MOST_VALUES", 512)
+    start, weights, ranks = replicas(shape)
+    assert max(stack.shape.numel() for stack in ranks[0]) <= 512
+    weights[1] += (change := torch.randn(shape))
+    one_round(ranks, [1, 1], 40)
+    torch.testing.assert_close(weights[0], start + change / 2)
 
 
-def test_parking_shows_equal_weights_and_loses_nothing():
-    start, weights, slices = replicas((100, 100))
+@pytest.mark.parametrize(("bits", "codec"), [(0.05, LowRank), (0.16, LowRank), (3.5, Dense), (6, Dense)])
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_message_fills_its_budget_however_many_ranks_there_are(bits, codec, count):
+    _, weights, ranks = replicas((1024, 768), count)
+    for own in weights:
+        own += torch.randn(1024, 768)
+    assert type(Budget(ranks[0]).codec_for(ranks[0][0], bits * 1024 * 768, 48, 0)) is codec
+    assert 8 * one_round(ranks, [1] * count, bits) / (1024 * 768) == pytest.approx(bits, rel=0.15)
+
+
+def test_factors_find_the_strong_directions():
+    torch.manual_seed(0)
+    strong = torch.randn(2, 300, 6) * torch.tensor([100, 30, 10, 3, 1, 1]) @ torch.randn(2, 6, 200)
+    change, codec = strong + 0.01 * torch.randn(2, 300, 200), LowRank(8, 5)
+    for _ in range(4):
+        change -= codec.decode(codec.encode(change.clone()), change, 1.0)
+    assert change.norm() < 0.03 * strong.norm()
+
+
+@pytest.mark.parametrize("codec", [Whole(), Dense(3), LowRank(8, 3), Sparse(4, 8, 3)])
+@pytest.mark.parametrize("kind", ["zeros", "ones", "one value", "tiny", "huge"])
+def test_odd_changes_never_grow(codec, kind):
+    change = {"tiny": 1e-25, "huge": 1e15}.get(kind, 0) * torch.randn(2, 64, 48) + (kind == "ones")
+    change[0, 3, 3] += kind == "one value"
+    left = change - codec.decode(codec.encode(change.clone()), change, 1.0)
+    assert left.double().norm() <= change.double().norm()
+
+
+def test_factors_are_multiplied_exactly():
+    left, right, step = payload = LowRank(96, 0).encode(change := torch.randn(1, 400, 500) ** 5)
+    assert torch.equal(LowRank(96, 0).decode(payload, change, 0.7), (left.long() @ right.long()).float() * (step * 0.7))
+
+
+def test_an_embedding_sends_its_changed_rows():
+    start, weights, ranks = replicas((30000, 64), is_embedding=True)
+    weights[0][[3, 29999]] += torch.randn(2, 64)
+    wanted = 0.75 * (weights[0] - start)
+    assert one_round(ranks, [3, 1], 0.02) < 1500
+    assert (weights[1] - start - wanted).norm() < 0.25 * wanted.norm()
+    assert (weights[1] != start).any(1).sum() == 2
+
+
+@pytest.mark.parametrize(("is_finished", "factor", "kept"), [(False, 2, 0.75), (True, 1, 0.75), (True, 2, 0)])
+def test_parking_shows_equal_weights_and_loses_nothing_unless_finished_ones_are_replaced(is_finished, factor, kept):
+    start, weights, ranks = replicas((100, 100))
     weights[0] += 1
-    for piece in slices[0] + slices[1]:
-        piece.park()
+    for (stack,) in ranks:
+        stack.park()
     assert torch.equal(weights[0], weights[1])
-    for own, pieces in zip(weights, slices, strict=True):
-        own *= 2
-        for piece in pieces:
-            piece.unpark()
-    exchange(slices)
-    torch.testing.assert_close(weights[1], 2 * start + 0.75, atol=0.01, rtol=0)
+    for own, (stack,) in zip(weights, ranks, strict=True):
+        own *= factor
+        stack.unpark(unless_replaced=is_finished)
+    one_round(ranks, [3, 1], 40)
+    torch.testing.assert_close(weights[1], factor * start + kept)
 
 
 def test_merge_factors():
@@ -76,13 +145,19 @@ def test_merge_factors():
     assert sum(merge_factors([1] * 8, is_adaptive=True)) == pytest.approx(1.5)
 
 
-def test_the_interval_is_what_the_link_hides_unless_drift_or_congestion_says_otherwise():
-    def interval(longest, stalled):
-        cadence = Cadence(LinkSpeed(0.04, 1e6))
-        for _ in range(50):
-            cadence.hear([Lap(1, 2, 9, 0.1)] * 2, [Report(0, longest, stalled, 0)] * 2)
-        return cadence.interval(8_000_000)
+@pytest.mark.parametrize(("step", "coding", "seconds"), [(0.1, 0, 1.6), (0.1, 3, 3), (0.1, 100, 6.4), (0.001, 0, 0.24)])
+def test_a_round_is_16_steps_unless_coding_or_the_round_trip_needs_longer(step, coding, seconds):
+    cadence = Cadence(LinkSpeed(0.04, 1e6))
+    for number in range(100):
+        cadence.hear([Report(step / 2, coding, False, False), Report(step if number else 5, 0, False, False)])
+    assert cadence.round_seconds == pytest.approx(seconds, rel=0.03)
 
-    assert interval(1000, 0) == pytest.approx(80 / 0.7)
-    assert interval(20, 0) == pytest.approx(20)
-    assert interval(1000, 0.05) > 200
+
+def test_the_rate_follows_a_link_that_slows_and_recovers():
+    throttle, queued, rates = Throttle(1e6), 0.0, []
+    for real in [1e6] * 50 + [3e5] * 200 + [1e6] * 100:
+        queued = max(0.0, queued + 0.1 * (throttle.rate / real - 1))
+        throttle.hear(12345.0, queued)
+        rates.append(throttle.rate)
+    assert rates[49] == rates[-1] == 0.88e6
+    assert sum(rates[150:250]) / 100 == pytest.approx(3e5, rel=0.2)

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from potluck.data.shares import cut
 from potluck.pacing import choice
 from potluck.pacing.balance import Balancer, best_sizes
+from potluck.pacing.forecast import Job, Load, forecast
 from potluck.pacing.laps import Lap
 from potluck.pacing.probe import LinkSpeed
+from potluck.pacing.trial import ShareTrial
 
 MANY = 1 << 20
 
@@ -53,6 +55,45 @@ def test_a_drag_is_left_idle_unless_its_memory_is_needed():
     assert not settle([0.003, 0.003], fixed=(0.0, 1.0), limits=(40, MANY)).idle
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("growing", [0.0, 0.1])
+def test_shares_stay_near_equal_when_time_hardly_depends_on_them(seed, growing):
+    balancer, chance, seen = Balancer((1.0, 1.0), look_alike=False), random.Random(seed), []
+    for _ in range(5000):
+        seen.append(sizes := cut(32, balancer.proportions))
+        seconds = [0.05 * (1 - growing + growing * size / 16) * chance.uniform(0.95, 1.05) for size in sizes]
+        balancer.hear([Lap(sizes[0], 32, MANY, 1.15 * seconds[0]), Lap(sizes[1], 32, MANY, seconds[1])])
+    assert min(map(min, seen)) >= 12
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("fixed", [0.0, 0.1, 0.5])
+def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed):
+    trial, chance, coming = ShareTrial((1.0,) * ranks), random.Random(0), [(1.0,) * ranks] * 5
+    while not trial.is_over:
+        sizes, coming = cut(32, coming[0]), [*coming[1:], trial.proportions]
+        seconds = [0.1 * (fixed + (1 - fixed) * size / 32) * chance.uniform(0.99, 1.01) for size in sizes]
+        trial.hear([Lap(size, 32, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
+    assert choice.seconds_alone(trial.laps(), [range(1)]) == pytest.approx(0.1, rel=0.06)
+    assert trial.proportions == (1.0,) * ranks
+
+
+@pytest.mark.parametrize(
+    ("steps", "mbit", "gain", "words"),
+    [
+        (939, 20, 1.73, "over 939 steps"),
+        (20, 20, 0.68, "as with LoRA"),
+        (None, 20, 1.82, "steps is better run on one machine"),
+        (939, 2, 1.72, "one machine may reach a better accuracy"),
+    ],
+)
+def test_the_forecast_counts_the_start_and_the_end(steps, mbit, gain, words):
+    load = Load(LinkSpeed(0.04, mbit * 125_000), 2, 440_000_000, 3_000_000)
+    expected = forecast(load, Job(steps), "local", 0.055, 0.1)
+    assert expected.gain == pytest.approx(gain, abs=0.04)
+    assert words in expected.text
+
+
 @given(st.lists(st.tuples(st.floats(1e-5, 10), st.floats(0, 1), st.integers(1, 300)), min_size=1, max_size=8))
 def test_sizes_cover_the_batch_within_each_limit(devices):
     sizes = best_sizes([Lap(8, 128, limit, scaling, fixed) for scaling, fixed, limit in devices])
@@ -71,16 +112,17 @@ def test_sizes_cover_the_batch_within_each_limit(devices):
     ],
 )
 def test_auto_takes_the_most_exact_method_that_keeps_devices_busy(mbit, step, megabytes, method, words):
-    load = choice.Load(LinkSpeed(0.04, mbit * 125_000), 2, int(megabytes * 1e6), int(megabytes * 15_000))
-    chosen, note = choice.choose(load, [Lap(32, 64, MANY, step, 0.001)] * 2, [range(1), range(1, 2)], "exact")
-    assert chosen == method
-    assert words in note
+    load = Load(LinkSpeed(0.04, mbit * 125_000), 2, int(megabytes * 1e6), int(megabytes * 15_000))
+    laps = [Lap(32, 64, MANY, step, 0.001)] * 2
+    chosen = choice.choose(load, laps, alone := choice.seconds_alone(laps, [range(1), range(1, 2)]))
+    assert chosen.method == method
+    assert words in chosen.explain(load) + forecast(load, Job(), method, chosen.steps[method], alone).text
 
 
 def test_auto_counts_the_link_while_one_rank_still_hides_it():
-    load = choice.Load(LinkSpeed(0.04, 5e6), 2, 47_000_000, 700_000)
+    load = Load(LinkSpeed(0.04, 5e6), 2, 47_000_000, 700_000)
     laps = [Lap(32, 64, MANY, 1.3, 0.02, 0.05, waited=2.7), Lap(32, 64, MANY, 3.9, 0.06, 0.15, waited=0.0)]
-    assert choice.choose(load, laps, [range(1), range(1, 2)], "compressed")[0] == "local"
+    assert choice.choose(load, laps, 2.6, "compressed").method == "local"
 
 
 SLOW_RANK = """

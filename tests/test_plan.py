@@ -1,6 +1,7 @@
 """`potluck plan`. Its accuracy on pretrained models, and its times, are in benchmarks/plan.py."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -85,6 +86,34 @@ def test_savers_lora_and_a_slow_link(plan):
     assert option["command"].startswith("potluck host --listen 0.0.0.0:8765 --machines 2 --strategy split")
     # Hidden states cross once each way.
     assert option["step_seconds"] > 2 * 2 * 64 * 4096 * 4 / 6.25e6
+
+
+def test_a_pool_gets_autos_forecast_and_room_for_its_sync(plan):
+    saved(transformers.BertConfig(num_hidden_layers=4), "BertForSequenceClassification")
+    words = "model", "--batch", 32, "--length", 128, "--hardware", "2xrtx3060"
+    (direct,) = (whole := plan(*words, "--json"))["options"]
+    (pool,) = plan(*words, "--link", "20mbit,80ms", "--steps", 1000, "--json")["options"]
+    assert 1 <= (pool["peak_tensor_bytes"] - direct["peak_tensor_bytes"]) / (4 * whole["parameters"]) < 1.6
+    assert (pool["sync"], direct["forecast"]) == ("local", None)
+    assert 1.3 < pool["forecast"]["gain"] < 2
+    assert "The fastest machine alone would be faster" in plan(*words, "--link", "20mbit,80ms", "--steps", 3)
+
+
+@pytest.mark.parametrize("sync", ["compressed", "local"])
+def test_strategy_auto_counts_what_inexact_sync_keeps(shell, sync):
+    source = """
+        import potluck
+        from potluck.hardware.memory import peak_bytes
+        from scenarios.parts import *
+        run = potluck.Run()
+        model = nn.Sequential(nn.Linear(4, 256), *[nn.Linear(256, 256) for _ in range(60)], nn.Linear(256, 2))
+        fit(run, model, batches(32, 8), squared_error, 1)
+        run.print(peak_bytes(run.device) / 2**20)
+    """
+    options = "--virtual", 2, "--memory", "1GiB", "--strategy", "auto", "--sync", sync
+    process = shell.potluck("launch", "--cpu", *options, shell.script(source)).succeeds()
+    planned = float(re.search(r"needs (\S+) MiB", process.err)[1])
+    assert 0.97 < planned / float(process.out) < 1.15
 
 
 def test_a_function_is_timed_on_this_machine(plan, shell):

@@ -1,5 +1,6 @@
 """Builds the parts of a run and joins them up."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,15 +25,18 @@ from potluck.hardware import memory
 from potluck.hardware.autocast import Autocast
 from potluck.hardware.devices import claim_device
 from potluck.hardware.headroom import Headroom
+from potluck.pacing.forecast import Job
 from potluck.pacing.laps import Stopwatch
 from potluck.pacing.roster import call_the_roll
 from potluck.pacing.steering import Steering
 from potluck.place import Place, find_place
 from potluck.preparation import Preparer
+from potluck.report.logbook import Logbook
 from potluck.report.machines import MachineTable
 from potluck.report.progress import ProgressBar
 from potluck.report.summary import Summary
 from potluck.report.trackers import open_tracker
+from potluck.report.waits import MeanWaits
 from potluck.settings import Settings, resolve
 from potluck.step import Stepper
 from potluck.strategies.layout import Layout
@@ -68,6 +72,9 @@ class Assembly:
         proportions = Proportions(roster.first_shares)
         stopwatch = Stopwatch(self.cursor, group.usage, device, headroom, roster.follows_speed or group.direct is None)
         steering = Steering(group, roster, stopwatch, proportions, terms.sync, notes)
+        steering.job = self._job
+        #: The steps that are left, if a library's loop has said so.
+        self.planned_steps: int | None = None
         self.micro_batches = pieces = MicroBatches(main.micro_batches or 1)
         layout = self._first_layout()
         self.table = table = Table(
@@ -109,13 +116,15 @@ class Assembly:
         )
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if group.rank == 0 else []
+        self.logbook = Logbook(self.trackers, group, notes)
+        self._mean_waits = MeanWaits(notes)
 
         watchers = self.cursor.watchers
         watchers.append(self.course)
         if place.speed < 1:
             watchers.append(Pace(place.speed, device, self.cursor, group.usage))
         if group.size > 1:
-            watchers += [stopwatch, Reunion(self.replicas, self.course)]
+            watchers += [stopwatch, Reunion(self.replicas, self.course), self.logbook]
         if (lifeline.is_held() or group.size > 1) if main.progress is None else main.progress:
             # Each machine of a pool has someone watching it. A cluster's nodes usually share one log.
             speaks = group.rank == 0 or (place.pool_port is not None and place.local_rank == 0)
@@ -159,4 +168,20 @@ class Assembly:
             )
 
     def mean(self, value: Any, count: Any) -> Any:
-        return results.mean(value, results.weight_of(self.cursor.share, count), self.group)
+        before = self.group.usage.waited
+        mean = results.mean(value, results.weight_of(self.cursor.share, count), self.group)
+        if self.group.size > 1 and self.is_training:
+            self._mean_waits.add(self.group.usage.waited - before)
+        return mean
+
+    @property
+    def is_training(self) -> bool:
+        """Inside a training loader's loop, and not in an evaluation within it."""
+        return bool(self.cursor.open) and self.cursor.open[-1].has_trained
+
+    def _job(self) -> Job:
+        loop, course = self.cursor.latest(), self.course
+        if course.epochs is None or loop is None or loop.length is None:
+            return Job(self.planned_steps)
+        epochs = course.epochs - course.epoch
+        return Job(math.ceil((epochs * loop.length - loop.start.batches) / self.terms.accumulate), epochs)

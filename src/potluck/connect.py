@@ -83,6 +83,17 @@ def subgroup(group: Group, parts: list[list[int]]) -> Group:
     return mine
 
 
+def duplicate(group: Group) -> Group:
+    """The same ranks, for another thread: collectives match by their order. Call it on all of the run's ranks."""
+    backend = dist.get_backend(group.host) if group.posts_any_size else "gloo"
+    twin = Group(dist.new_group(timeout=_PATIENCE, backend=backend))
+    twin.usage = group.usage
+    if _ending is not None:
+        _ending.groups.append(twin)
+    _calm_gloo()
+    return twin
+
+
 def _calm_gloo() -> None:
     """Keep Gloo's socket threads from preempting others.
 

@@ -25,6 +25,8 @@ class Halt:
         self.agreed = 0
         #: The same for a pool's wish to start its workers again with other members.
         self.regroup_asked = self.regroup_agreed = False
+        #: Under local sync: the loss of a rank will be dealt with when the step has ended; and there has been one.
+        self.can_put_off_loss = self.has_lost_a_rank = False
 
     def notice_regroup(self, rank: int, world_size: int) -> None:
         """Rank 0 hears of it from the launcher, and tells the others with the next step."""

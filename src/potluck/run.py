@@ -13,7 +13,6 @@ from potluck.assembly import Assembly
 from potluck.data import results
 from potluck.errors import PotluckError, SettingError
 from potluck.hardware.memory import on_the_host
-from potluck.report.trackers import flatten
 from potluck.settings import folder_path
 
 _T = TypeVar("_T")
@@ -211,13 +210,16 @@ class Run:
         if self.is_main:
             builtins.print(*values, **{"flush": True, **options})
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        """Write rank 0's values, with the step, to `log_to`. For a global value, pass it through `mean`."""
+    def log(self, values: Mapping[str, Any], *, mean: bool = False, count: Any = None) -> None:
+        """Write rank 0's values, with the step, to `log_to`.
+
+        With `mean`, call it on all ranks: each number becomes the ranks' mean, weighted as in `backward`. A training
+        loop does not wait for that, so the line may be written a few steps later.
+        """
         if not isinstance(values, Mapping):
             raise SettingError(f"run.log got a {type(values).__name__}; use a dict, such as {{'loss': loss}}.")
-        flat = flatten(values) if self._parts.trackers else {}
-        for tracker in self._parts.trackers:
-            try:
-                tracker(flat, self.step)
-            except OSError as error:
-                self._parts.notes.once(f"run.log could not write ({error}). Training goes on.")
+        if count is not None and not mean:
+            raise SettingError("run.log got a count, which only weights a mean. Add mean=True, or leave it out.")
+        parts = self._parts
+        weight = results.weight_of(parts.cursor.share, count) if mean else None
+        parts.logbook.add(values, self.step, weight, waits=mean and not parts.is_training)

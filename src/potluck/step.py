@@ -154,7 +154,11 @@ class Stepper:
         slot = self._slots.setdefault(self._ordinal, _Slot())
         if slot.unit is None:
             by_samples = count is None and share is not None and share.total
-            nominal = share.total * self._accumulate if share and by_samples else 2 ** round(math.log2(slot.last_total))
+            guess = 2.0 ** round(math.log2(slot.last_total))
+            nominal = share.total * self._accumulate if share and by_samples else guess
+            if self._strategy.steps_apart and self._ends_step and weight:
+                # This rank's weight is the total, which spares a pass over the gradients.
+                nominal = weight
             slot.unit = (self._scale.value if self._scale else 1.0) / nominal
         earlier = self._strategy.take_gradients()
         try:

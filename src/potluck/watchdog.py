@@ -30,6 +30,8 @@ _RUN, _GROUP = (os.path.join(os.path.dirname(__file__), name) for name in ("run.
 class Board(Protocol):
     def post(self, notice: bytes) -> None: ...
     def notice_of(self, rank: int) -> bytes | None: ...
+    def is_receiving(self) -> bool:
+        """Data is arriving, and a notice may be queued behind it."""
 
 
 class StoreBoard:
@@ -43,6 +45,9 @@ class StoreBoard:
     def notice_of(self, rank: int) -> bytes | None:
         key = f"potluck/stand/{rank}"
         return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+    def is_receiving(self) -> bool:
+        return False
 
 
 class Stand(NamedTuple):
@@ -108,6 +113,8 @@ class Watchdog:
                 _abort(explain_parting([(stand.call or "", stand.line) for stand in waiting.values()]))
             return
         awaited = [rank for rank in range(self._size) if rank not in waiting]
+        if self._board.is_receiving() and any(stands[rank] is None for rank in awaited):
+            return
         key = mine.line, tuple(awaited)
         # Rank 0 often works on alone after the others have ended, and that is no hang.
         if self._rank == min(waiting) and mine.call != END and waited >= self._next_report.get(key, _SLOW_SECONDS):

@@ -10,6 +10,8 @@ aten = torch.ops.aten
 # As on CUDA: copies cross devices, and indices may be on the CPU.
 MAY_MIX = {aten.copy_.default, aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default}
 _libraries = []
+#: Copies to and from the device, each of which would make a GPU's host wait.
+copies = [0]
 
 
 class OnFake(torch.Tensor):
@@ -37,6 +39,8 @@ class OnFake(torch.Tensor):
         leaves_device = kwargs.get("device") == torch.device("cpu")
         plain_args, plain_kwargs = tree_map(_on_cpu, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
+        crosses = func is aten.copy_.default and isinstance(args[0], cls) != isinstance(args[1], cls)
+        copies[0] += leaves_device or crosses or func is aten._local_scalar_dense.default
         if leaves_device:
             return result
         if func is aten.copy_.default:
@@ -96,9 +100,15 @@ def install():
 
         library.impl(factory, make, "PrivateUse1")
     library.impl(aten.linear.default, _autocast_linear, "AutocastPrivateUse1")
+    library.impl(aten.mm.default, _autocast_mm, "AutocastPrivateUse1")
     other_operators = torch.library.Library("_", "IMPL")
     other_operators.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     _libraries.extend([library, other_operators])
+
+
+def _autocast_mm(left, right):
+    with torch.autocast(NAME, enabled=False):
+        return aten.mm(*(tensor if tensor.dtype == torch.float64 else tensor.half() for tensor in (left, right)))
 
 
 def _autocast_linear(*tensors):

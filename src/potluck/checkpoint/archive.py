@@ -63,6 +63,8 @@ class Archive:
         """The new checkpoint's path. `random` is this rank's generators, if they were captured a moment ago."""
         with on_the_host():
             self._replicas.agree(label, thorough=True)
+            for watcher in self._table.cursor.watchers:
+                watcher.about_to_save()
             started, usage = time.perf_counter(), self._group.usage
             waited = usage.waited
             mine = random or randomness.capture_rank(self._table.device)

@@ -1,8 +1,9 @@
 """How a pool outlives a change of members: rank 0 saves its last finished step, and all workers start again from it.
 
-A loss can show in the middle of a loop's body, so rank 0 takes a snapshot at each step's end. A light one only refers
-to the weights and the optimizers' state, and holds until the next update. That covers a loss which shows in
-`run.backward`. A full one copies them, and also covers a loss which shows after the update, as in `run.mean`.
+A loss can show in the middle of a loop's body, so rank 0 takes snapshots between steps, as often as they are cheap. A
+light one only refers to the weights and the optimizers' state, and holds until the next update. That covers a loss
+which shows in `run.backward`. A full one copies them, and also covers a loss which shows later, as in `run.mean`.
+Local sync needs no light ones, since it can finish a step without the others.
 """
 
 import dataclasses
@@ -29,7 +30,8 @@ from potluck.step import Stepper
 from potluck.strategies.replicas import Replicas
 
 #: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
-_EXACT_ALLOWANCE, _OTHER_ALLOWANCE = (0.1, 0.05), (0.01, 0.002)
+_EXACT_ALLOWANCE, _COMPRESSED_ALLOWANCE, _LOCAL_ALLOWANCE = (0.1, 0.05), (0.01, 0.002), (0.01, 0.0)
+_LIGHT_ALLOWANCE = 0.03, 0.005
 #: A script may make several Runs, and each has a folder of its own.
 _RUNS = itertools.count()
 
@@ -58,7 +60,7 @@ class Rescuer(Watcher):
         self._random: dict[str, Any] | None = None
         self._light: tuple[Snapshot, tuple[int, int]] | None = None
         self._full: Snapshot | None = None
-        self._full_due = 0.0
+        self._light_due = self._full_due = 0.0
         self._has_reported = False
         self._group.usage.on_loss = lifeline.on_loss = self.hand_over
         if place.generation and not checkpoint_dir and archive.load(self._folder, "potluck.Run()'s state", True):
@@ -72,17 +74,17 @@ class Rescuer(Watcher):
             self._has_reported = True
             lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE * can_resume)
         self._halt.notice_regroup(self._group.rank, self._group.size)
-        if can_resume and (self._halt.regroup_agreed or self._takes_snapshots()):
+        self._halt.can_put_off_loss = can_resume and self._takes_snapshots()
+        if can_resume and (self._halt.regroup_agreed or self._is_snapshot_due(_is_before_last_batch(loop))):
             # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
             self._random = randomness.capture_rank(self._table.device)
 
     def batch_loaded(self, loop: Pass) -> None:
         if self._random is not None:
-            # After an epoch's last update come evaluation and the like, and only a full snapshot lasts through that.
-            self._between_steps(must_be_full=loop.batches + 1 == loop.length)
+            self._between_steps(must_be_full=_is_before_last_batch(loop))
 
     def pass_ended(self, loop: Pass) -> None:
-        self._random = None
+        self._random, self._halt.can_put_off_loss = None, False
 
     def epoch_ended(self, was_last: bool) -> None:
         if self._stepper.is_between_steps:
@@ -104,12 +106,18 @@ class Rescuer(Watcher):
         """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
         return self._group.rank == 0 and self._group.size > 1 and not self._replicas.layout.is_divided
 
+    def _is_snapshot_due(self, must_be_full: bool) -> bool:
+        due = self._full_due if self._replicas.steps_apart else self._light_due
+        return self._takes_snapshots() and (must_be_full or self._halt.has_lost_a_rank or time.monotonic() >= due)
+
     def _between_steps(self, must_be_full: bool, may_regroup: bool = True) -> None:
         random, self._random = self._random, None
         assert random is not None
         if self._takes_snapshots():
             with on_the_host():
                 self._take_snapshot(random, must_be_full)
+        if self._halt.has_lost_a_rank:
+            self.hand_over()
         if self._halt.regroup_agreed and may_regroup and not self._halt.agreed:
             try:
                 self._archive.save(self._folder, "a change of members", random, self._keep)
@@ -120,23 +128,28 @@ class Rescuer(Watcher):
             lifeline.leave_to_regroup()
 
     def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
+        started, computed = time.monotonic(), time.thread_time()
         try:
             live = self._archive.snapshot([random], self._stepper.capture())
         except PotluckError as error:
             self._table.notes.once(f"{error} Until then, this pool cannot go on if its members change.")
             lifeline.tell(lifeline.TRAINING)
             return
-        started, heavy = time.monotonic(), {tensor.data_ptr() for tensor in self._heavy_tensors()}
-        copies = {name: t.to("cpu", copy=True) for name, t in live.tensors.items() if t.data_ptr() not in heavy}
+        heavy = {tensor.data_ptr() for tensor in self._heavy_tensors()}
+        copies = {name: t.clone() for name, t in live.tensors.items() if t.data_ptr() not in heavy}
         self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
-        if (must_be_full or started >= self._full_due) and self._has_room_for(live):
+        self._light_due = _next_due(started, time.thread_time() - computed, _LIGHT_ALLOWANCE)
+        is_due = must_be_full or started >= self._full_due
+        if is_due and not self._halt.has_lost_a_rank and self._has_room_for(live):
             spare = {} if self._full is None else self._full.tensors
             tensors = {
                 name: copies[name] if name in copies else _copy(t, spare.get(name)) for name, t in live.tensors.items()
             }
-            self._full, cost = dataclasses.replace(live, tensors=tensors), time.monotonic() - started
-            part, always = _EXACT_ALLOWANCE if self._replicas.is_exact else _OTHER_ALLOWANCE
-            self._full_due = 0.0 if cost <= always else started + cost / part
+            self._full = dataclasses.replace(live, tensors=tensors)
+        if is_due:
+            inexact = _LOCAL_ALLOWANCE if self._replicas.steps_apart else _COMPRESSED_ALLOWANCE
+            cost = time.monotonic() - started
+            self._full_due = _next_due(started, cost, _EXACT_ALLOWANCE if self._replicas.is_exact else inexact)
             self._group.usage.saving += cost if self._full_due else 0.0
 
     def _has_room_for(self, snapshot: Snapshot) -> bool:
@@ -161,6 +174,16 @@ class Rescuer(Watcher):
         ):
             return self._full
         return light
+
+
+def _is_before_last_batch(loop: Pass) -> bool:
+    """After an epoch's last update come evaluation and the like, and only a full snapshot lasts through that."""
+    return loop.batches + 1 == loop.length
+
+
+def _next_due(started: float, cost: float, allowance: tuple[float, float]) -> float:
+    part, always = allowance
+    return 0.0 if cost <= always else started + cost / part
 
 
 def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:

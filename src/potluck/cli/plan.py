@@ -26,6 +26,9 @@ def plan(
     link: Annotated[
         str | None, typer.Option(metavar="50mbit,80ms", help="The devices are a pool on this link.")
     ] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="The job's length, for the forecast of --link.")
+    ] = None,
     price: Annotated[list[str] | None, typer.Option(metavar="t4=0.35", help="A card's price for an hour.")] = None,
     strategy: Annotated[str | None, typer.Option(metavar="S", help="Default: the simplest that fits.")] = None,
     replicas: common.Replicas = None,
@@ -46,7 +49,7 @@ def plan(
     )
     asked = settings.Settings(**given)
     request = Request(
-        model, task, batch, length, optimizer.lower(), lora, dtype, options or None, joined_by, prices, asked
+        model, task, batch, length, optimizer.lower(), lora, dtype, options or None, joined_by, prices, asked, steps
     )
 
     from potluck.plan.planner import make_plan

@@ -71,6 +71,9 @@ class Watcher:
     def epochs_ended(self, finished: bool) -> None:
         pass
 
+    def about_to_save(self) -> None:
+        """On all ranks. The script may stop or start again afterwards."""
+
 
 class Cursor:
     def __init__(self) -> None:

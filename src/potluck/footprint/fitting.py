@@ -39,6 +39,7 @@ class Fitting:
         roster: Roster,
     ) -> None:
         self._settings = terms.main
+        self._sync = terms.sync
         self._roster = roster
         self._seats = [
             Seat(device != "cpu", AUTOCAST_DTYPES.get(precision), part)
@@ -67,7 +68,7 @@ class Fitting:
         roster, fullest = self._roster, {}
         for name in simplest_first(roster.devices, self._settings, roster.is_pool):
             try:
-                peaks = self._footprint.peaks(name, self._seats, self._settings)
+                peaks = self._footprint.peaks(name, self._seats, self._settings, self._sync)
             except CannotSplitError:
                 continue
             fullest[name] = max((p.total / room, p.total, room) for p, room in zip(peaks, roster.rooms, strict=True))

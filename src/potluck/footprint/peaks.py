@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,9 +15,11 @@ from potluck.errors import PotluckError
 from potluck.footprint.optimizers import COSTS
 from potluck.footprint.trace import Life, Trace, Workload, at_batch, trace_step
 from potluck.settings import Settings
+from potluck.strategies import codec
 from potluck.strategies.batchnorm import is_batch_norm
 from potluck.strategies.exact import in_buckets
 from potluck.strategies.gathering import gathered_together
+from potluck.strategies.local.stacks import scratch_bytes
 from potluck.strategies.split import stages
 
 
@@ -40,7 +42,7 @@ class Peak:
     gradients: int
     optimizer: int
     activations: int
-    #: Gathered weights, gradients on their way, and the optimizer's temporaries.
+    #: Gathered weights, gradients on their way, what inexact sync keeps, and the optimizer's temporaries.
     scratch: int
 
     @property
@@ -115,10 +117,25 @@ class Footprint:
         in_turn = itertools.pairwise(outputs)
         return [at_batch(outputs[unit], samples) for unit, following in in_turn if places[unit] != places[following]]
 
+    def sync_bytes(self, sync: str) -> int:
+        """What a sync method keeps on each device; for `auto`, the most that it may come to."""
+        parameters, untied = self.trained_parameters()
+        compressed = sum(codec.residual_bytes(p) for key, p in enumerate(parameters) if key not in untied)
+        local = sum(self.trained.values()) + scratch_bytes([parameter.numel() for parameter in parameters])
+        return {"exact": 0, "compressed": compressed, "local": local}.get(sync, max(compressed, local))
+
+    def trained_parameters(self) -> tuple[list[torch.Tensor], set[int]]:
+        """And the positions of the embeddings that nothing else uses, of which a step changes only some rows."""
+        model = self.workload.model
+        uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+        tables = {id(part.weight) for part in model.modules() if isinstance(part, torch.nn.Embedding)}
+        trained: list[torch.Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return trained, {key for key, p in enumerate(trained) if id(p) in tables and uses[id(p)] == 1}
+
     def peak_alone(self, seat: Seat, settings: Settings, samples: int) -> Peak:
         return _Replay(self, self.trace(seat, settings), seat, settings, samples).peak(self._buffers)
 
-    def peaks(self, strategy: str, seats: Sequence[Seat], settings: Settings) -> list[Peak]:
+    def peaks(self, strategy: str, seats: Sequence[Seat], settings: Settings, sync: str = "exact") -> list[Peak]:
         """One for each seat. It raises CannotSplitError."""
         width = len(seats) // (settings.replicas or 1)
         places = self.placement(seats, settings) if strategy == "split" else {}
@@ -132,7 +149,7 @@ class Footprint:
                 elif strategy == "shard":
                     replay.shard(width)
                 elif len(seats) > 1:
-                    replay.sum_in_buckets()
+                    replay.keep_for_sync(sync)
                 known[key] = replay.peak(self._buffers)
             peaks.append(known[key])
         return peaks
@@ -164,7 +181,12 @@ class _Replay:
         self._lives = [life for life in self._lives if life.unit is None or life.unit in units]
         self._weights = {name: size for name, size in self._weights.items() if stages.unit_of(name, places) in units}
 
-    def sum_in_buckets(self) -> None:
+    def keep_for_sync(self, sync: str) -> None:
+        if sync == "exact":
+            self._sum_in_buckets()
+        self._scratch += self._footprint.sync_bytes(sync)
+
+    def _sum_in_buckets(self) -> None:
         """Gradients that share a bucket are copied into it once all are there. A CPU keeps its buckets for good."""
         names, sizes = zip(*reversed(self._footprint.trained.items()), strict=True)
         likes = [torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes]

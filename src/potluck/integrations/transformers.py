@@ -6,6 +6,7 @@ counts for its part of the labels.
 
 import contextlib
 import functools
+import inspect
 import json
 import os
 from collections import deque
@@ -29,6 +30,7 @@ from potluck.integrations.accelerate.options import DataLoaderConfiguration, Gra
 from potluck.integrations.harness import Library
 from potluck.integrations.lending import lent
 from potluck.integrations.regrouping import Regrouper
+from potluck.integrations.trainer_logs import LateLogs
 from potluck.strategies import agreement
 
 _STATE, _RANKS = "trainer_state.json", "ranks.json"
@@ -104,6 +106,7 @@ class Trainer(transformers.Trainer):
         self._coming: deque[tuple[Share | None, float, Any]] = deque()
         self._first_ranks = self._harness.group.size
         self._regrouper: Regrouper | None = None
+        self._late_logs = LateLogs(self, self._harness)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         harness = self._harness
@@ -137,7 +140,9 @@ class Trainer(transformers.Trainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         harness, shares = self._harness, []
-        if self._regrouper is not None:
+        harness.planned_steps = self.state.max_steps
+        if self._regrouper is not None and self._regrouper.is_wanted:
+            self._late_logs.write()
             self._regrouper.leave_if_wanted()
 
         def noting_shares() -> Iterator[Any]:
@@ -194,11 +199,17 @@ class Trainer(transformers.Trainer):
         else:
             super()._run_epoch(*args, **kwargs)
 
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        named = inspect.signature(super()._maybe_log_save_evaluate).bind(tr_loss, grad_norm, *args, **kwargs).arguments
+        self._late_logs.step_ended(tr_loss, grad_norm, named["start_time"], named.get("learning_rate"))
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._harness.replicas.agree_if_apart("a checkpoint")
         super()._save_checkpoint(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._late_logs.write()
         # Before the best model is loaded, or a late change would be merged into it.
         self._harness.replicas.agree("the end of training", thorough=True)
         return super()._finalize_training(*args, **kwargs)

@@ -13,7 +13,7 @@ from potluck.diagnosis.builds import OLDEST_TORCH
 from potluck.errors import printable, say
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 3
+PROTOCOL = 4
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.
     ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),

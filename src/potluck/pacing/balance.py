@@ -16,6 +16,10 @@ _LEAST_STEPS, _MOST_STEPS, _LEAST_SECONDS = 4, 15, 1.0
 _WORTHWHILE, _WORTHWHILE_SECONDS = 0.025, 0.001
 #: Devices that look alike keep equal shares, and so repeatable bits, unless they lose this much twice running.
 _PLAINLY_UNEQUAL, _PLAINLY_UNEQUAL_SECONDS = 0.15, 0.005
+#: A move is undone if the ranks' times follow it by less than this part. The next then waits for some windows.
+_LEAST_RESPONSE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 4, 128
+#: Windows until a move must have shown in the shares. A loader's workers may hold it back for good.
+_PATIENCE = 8
 _A_DRAG, _A_DRAG_SECONDS, _A_DRAG_WINDOWS = 1.2, 0.01, 3
 
 
@@ -71,6 +75,18 @@ def typical(steps: Sequence[Sequence[Lap]]) -> list[Lap]:
     return result
 
 
+def response(before: Sequence[Lap], after: Sequence[Lap]) -> float | None:
+    """How far the ranks' times have followed their shares: 1 if in proportion. None if the shares are as they were."""
+
+    def parts(seconds: list[float]) -> list[float]:
+        return [part / fsum(seconds) for part in seconds]
+
+    start, seen = (parts([lap.scaling for lap in laps]) for laps in (before, after))
+    due = parts([old.scaling * new.size / old.size for old, new in zip(before, after, strict=True)])
+    square = fsum((d - s) * (d - s) for s, d in zip(start, due, strict=True))
+    return fsum((d - s) * (o - s) for s, d, o in zip(start, due, seen, strict=True)) / square if square > 1e-6 else None
+
+
 class Balancer:
     def __init__(self, proportions: tuple[float, ...], look_alike: bool) -> None:
         self.proportions = tuple(part / fsum(proportions) for part in proportions)
@@ -81,6 +97,12 @@ class Balancer:
         self._seconds = 0.0
         self._drags = [0] * len(proportions)
         self._has_moved = False
+        #: Windows of steps weighed so far.
+        self.windows = 0
+        #: The proportions and the laps before the latest move, until it has been judged.
+        self._before_move: tuple[tuple[float, ...], list[Lap]] | None = None
+        self._moved_at = self._paused_until = 0
+        self._pause = _FIRST_PAUSE
 
     def hear(self, laps: Sequence[Lap]) -> bool:
         """Says whether the proportions have changed."""
@@ -91,8 +113,22 @@ class Balancer:
         usual, before = typical(self._steps), self.proportions
         self._steps.clear()
         self._seconds = 0.0
+        self.windows += 1
+        self._judge_move(usual)
         self._weigh(usual)
         return self.proportions != before
+
+    def _judge_move(self, laps: list[Lap]) -> None:
+        """Where time hardly depends on the share, each move would seem to call for another."""
+        if self._before_move is None:
+            return
+        proportions, earlier = self._before_move
+        followed = response(earlier, laps)
+        if followed is not None and followed < _LEAST_RESPONSE:
+            self.proportions, self._paused_until = proportions, self.windows + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        if followed is not None or self.windows > self._moved_at + _PATIENCE:
+            self._before_move = None
 
     def _weigh(self, laps: list[Lap]) -> None:
         was_idle, self.idle = self.idle, self._find_drags(laps)
@@ -108,8 +144,10 @@ class Balancer:
             if self._doubts:
                 return
         is_urgent = self.idle != was_idle or any(lap.size > lap.limit for lap in laps)
-        if not is_urgent and saved < max(_WORTHWHILE * now, _WORTHWHILE_SECONDS):
+        must_wait = self._before_move is not None or self.windows < self._paused_until
+        if not is_urgent and (must_wait or saved < max(_WORTHWHILE * now, _WORTHWHILE_SECONDS)):
             return
+        self._before_move, self._moved_at = None if is_urgent else (self.proportions, laps), self.windows
         # Half way, so that one odd second does not throw the shares about.
         is_near = all(abs(size - held) <= 1 for size, held in zip(sizes, present, strict=True))
         pull = 1.0 if is_urgent or is_near or not self._has_moved else 0.5

@@ -1,20 +1,20 @@
 """`--sync auto`: the most exact method that keeps the devices busy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from potluck.errors import as_time
 from potluck.pacing.balance import best_seconds
+from potluck.pacing.forecast import Load
 from potluck.pacing.laps import Lap
-from potluck.pacing.probe import LinkSpeed
 
 #: A device counts as busy while a step takes at most this much longer than its work, or this many seconds.
 _BUSY, _NO_WAIT_SECONDS = 1.08, 0.025
 #: A wait a step that is worth bearing while measuring, or when no method would gain anything.
-_BEARABLE_SECONDS = 0.25
+BEARABLE_SECONDS = 0.25
 #: A smaller gain than this may be only noise, and is not worth any accuracy.
 _NOISE_SECONDS = 0.005
-LOCAL_OVERHEAD = 1.05
+LOCAL_OVERHEAD = 1.03
 #: What compression costs on one CPU core, for each byte of gradient, until it has been measured.
 _CODING_SECONDS = 1.5e-9
 _COSTS = {
@@ -24,57 +24,51 @@ _COSTS = {
 }
 
 
-@dataclass(frozen=True)
-class Load:
-    """What one step would put on the link."""
+class Choice(NamedTuple):
+    method: str
+    #: Seconds of computing in a step, and of a whole step under each method.
+    work: float
+    steps: dict[str, float]
 
-    link: LinkSpeed
-    ranks: int
-    gradient_bytes: int
-    compressed_bytes: int
-
-    @property
-    def exact_transfer(self) -> float:
-        """More than two ranks sum at the host, which sends less than passing on each one's message would."""
-        return self.gradient_bytes / self.link.rate * (1 if self.ranks == 2 else 2 / (self.ranks - 1))
-
-
-def keeps_busy(step: float, work: float) -> bool:
-    return step <= max(_BUSY * work, work + _NO_WAIT_SECONDS)
+    def explain(self, load: Load, is_first_step: bool = False) -> str:
+        return (
+            f"sync auto: {self.method}. {'The first' if is_first_step else 'A'} step computes for "
+            f"{as_time(self.work)}, and would take "
+            f"{', '.join(f'{as_time(step)} {name}' for name, step in self.steps.items())} "
+            f"({load.link.star_rate(load.ranks) * 8e-6:,.1f} Mbit/s, {as_time(2 * load.link.delay)} round trip)."
+            f"{_COSTS[self.method]}"
+        )
 
 
-def while_measuring(load: Load) -> str:
-    is_bearable = load.exact_transfer <= _BEARABLE_SECONDS or 2 * load.compressed_bytes > load.gradient_bytes
-    return "exact" if is_bearable else "compressed"
-
-
-def choose(load: Load, laps: Sequence[Lap], machines: Sequence[range], running: str) -> tuple[str, str]:
-    """The method, and what to tell the user. `laps` were measured under `running`; `machines` gives their ranks."""
-    bare = [lap._replace(coding=0.0) for lap in laps]
-    work = best_seconds(bare)
+def for_work(load: Load, work: float, measured: dict[str, float] | None = None) -> Choice:
     steps = {
         "exact": work + load.exact_transfer + 2 * load.link.delay,
         "compressed": work + _CODING_SECONDS * load.gradient_bytes + load.link.seconds_for(load.compressed_bytes),
         "local": work * LOCAL_OVERHEAD,
-    }
+    } | (measured or {})
+    longest = max(_BUSY * work, work + _NO_WAIT_SECONDS)
+    return Choice(next(name for name, step in steps.items() if step <= longest), work, steps)
+
+
+def choose(load: Load, laps: Sequence[Lap], alone: float | None, running: str = "exact") -> Choice:
+    """`laps` were measured under `running`. `alone` is a step's seconds on one machine, if one can hold the job."""
+    measured = {}
     if running == "compressed":
         # While the shares are uneven, the slowest rank finds the others' bytes there already, and the rest wait for it.
         waits = [lap.waited for lap in laps]
         wait = max(min(waits), min(max(waits), load.link.seconds_for(load.compressed_bytes)))
-        steps[running] = best_seconds(laps) + wait
-    method = next(name for name, step in steps.items() if keeps_busy(step, work))
-    alone = min(best_seconds([bare[rank]._replace(limit=bare[0].total) for rank in ranks]) for ranks in machines)
-    if alone <= _BUSY * steps[method] + _NOISE_SECONDS and steps["exact"] - work <= _BEARABLE_SECONDS:
-        method = "exact"
-    if alone > steps[method]:
-        gain = f"Expect {alone / steps[method]:.1f} times the speed of the fastest machine alone."
-    else:
-        gain = (
-            f"The fastest machine alone would be faster, by {steps[method] / alone:.1f} times: "
-            "train there with `potluck launch`, or use a larger batch."
-        )
-    return method, (
-        f"sync auto: {method}. A step computes for {as_time(work)}, and would take "
-        f"{', '.join(f'{as_time(step)} {name}' for name, step in steps.items())} "
-        f"({load.link.rate * 8e-6:,.1f} Mbit/s, {as_time(2 * load.link.delay)} round trip). {gain}{_COSTS[method]}"
-    )
+        measured[running] = best_seconds(laps) + wait
+    choice = for_work(load, seconds_of_work(laps), measured)
+    gains_nothing = alone is not None and alone <= _BUSY * choice.steps[choice.method] + _NOISE_SECONDS
+    if gains_nothing and choice.steps["exact"] - choice.work <= BEARABLE_SECONDS:
+        return choice._replace(method="exact")
+    return choice
+
+
+def seconds_of_work(laps: Sequence[Lap]) -> float:
+    return best_seconds([lap._replace(coding=0.0) for lap in laps])
+
+
+def seconds_alone(laps: Sequence[Lap], machines: Sequence[range]) -> float:
+    """A step on the fastest machine. `machines` gives each one's ranks."""
+    return min(seconds_of_work([laps[rank]._replace(limit=laps[0].total) for rank in ranks]) for ranks in machines)

@@ -50,6 +50,11 @@ class Stopwatch(Watcher):
         self._size = self._total = self._batches = self._largest = 0
         self._scaling, self._has_batch, self._ends_step = 0.0, False, False
 
+    @property
+    def seconds_so_far(self) -> float:
+        """In the step under way, up to the end of its latest backward."""
+        return self._scaling
+
     def take(self) -> Lap:
         """The last finished step, once."""
         lap, self._latest = self._latest, Lap()

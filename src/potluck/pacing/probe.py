@@ -17,6 +17,10 @@ class LinkSpeed(NamedTuple):
     def seconds_for(self, size: float) -> float:
         return self.delay + size / self.rate
 
+    def star_rate(self, ranks: int) -> float:
+        """Between the host and each other rank, when the host need not pass on everyone's message."""
+        return self.rate * (ranks - 1)
+
 
 def probe_link(group: Group, largest: int) -> LinkSpeed:
     """The same answer on every rank. It sends no message larger than `largest`, give or take."""
@@ -26,7 +30,7 @@ def probe_link(group: Group, largest: int) -> LinkSpeed:
     while True:
         seconds = max(_time_rounds(group, size, 1) - delay, 1e-5)
         # Only the longest counts, since a link may let a short burst through at any speed.
-        if size >= min(largest, _MOST_BYTES) or (seconds >= _ENOUGH_SECONDS and size > _FIRST_BYTES):
+        if size >= min(largest, _MOST_BYTES) or seconds >= _ENOUGH_SECONDS * (1 if size > _FIRST_BYTES else 4):
             return LinkSpeed(delay, size / seconds)
         size *= 4 if seconds < _ENOUGH_SECONDS / 2 else 2
 

@@ -10,12 +10,16 @@ from potluck.errors import Notes
 from potluck.group import Group
 from potluck.pacing import choice
 from potluck.pacing.balance import Balancer, typical
+from potluck.pacing.forecast import Job, Load, forecast
 from potluck.pacing.laps import Lap, Stopwatch
 from potluck.pacing.probe import LinkSpeed, probe_link
 from potluck.pacing.roster import Roster
+from potluck.pacing.trial import ShareTrial
 
 _STEPS_TO_CHOOSE = 4
 _STEPS_SHOWN = 20
+#: A shorter job could end before a trial of shares.
+_STEPS_FOR_A_TRIAL = 100
 
 
 class Steering:
@@ -32,7 +36,13 @@ class Steering:
         self._notes = notes
         self._is_choosing = sync == "auto"
         self._link: LinkSpeed | None = None
-        self._load: choice.Load | None = None
+        self._load: Load | None = None
+        #: Says how long the job is.
+        self.job: Callable[[], Job] = Job
+        #: The first backward must be timed before anything is exchanged.
+        self.awaits_first_backward = False
+        self._owes_forecast = False
+        self._trial: ShareTrial | None = None
         self._balancer = Balancer(proportions.current, roster.look_alike) if roster.follows_speed else None
 
     def hold_still(self) -> None:
@@ -52,27 +62,67 @@ class Steering:
         """`sizes` gives the bytes of a whole gradient and of a compressed one."""
         if self._is_choosing and self._load is None:
             whole, compressed = sizes()
-            self._load = choice.Load(self.link(whole), self._group.size, whole, compressed)
-            self.method = choice.while_measuring(self._load)
-            if self.method != "exact":
-                self._notes.once(
-                    f"sync auto: exact would need {self._load.exact_transfer:.1f} s a step on this link, so steps are "
-                    "compressed while it times them. That can cost a little accuracy."
-                )
+            self._load = Load(self.link(whole), self._group.size, whole, compressed)
+            self.awaits_first_backward = self._load.exact_transfer > choice.BEARABLE_SECONDS
+        return self.method
+
+    def method_after_first_backward(self) -> str:
+        """Later steps are no slower than the first. If even it cannot hide an exchange, there is nothing to time."""
+        load, self.awaits_first_backward = self._load, False
+        assert load is not None
+        first = choice.for_work(load, max(self._group.meet_json("run.backward", self.stopwatch.seconds_so_far)))
+        if first.method == "local":
+            self.method, self._is_choosing, self._owes_forecast = "local", False, True
+            self._notes.once(first.explain(load, is_first_step=True))
+        elif 2 * load.compressed_bytes <= load.gradient_bytes:
+            self.method = "compressed"
+            self._notes.once(
+                f"sync auto: exact would need {load.exact_transfer:.1f} s a step on this link, so steps are "
+                "compressed while it times them. That can cost a little accuracy."
+            )
         return self.method
 
     def hear(self, laps: Sequence[Lap]) -> None:
         if not all(lap.total for lap in laps):
             return
         self.recent.append(laps)
-        if self._is_choosing and self._load is not None and len(self.recent) >= _STEPS_TO_CHOOSE:
-            self._is_choosing = False
-            self.method, note = choice.choose(self._load, typical(self.recent), self._roster.machines, self.method)
-            self._notes.once(note)
+        if self._load is not None and len(self.recent) >= _STEPS_TO_CHOOSE:
+            if self._is_choosing:
+                self._choose(self._load)
+            if self._owes_forecast:
+                self._forecast_local(self._load, laps)
+        if self._trial is not None:
+            return
         if self._balancer is not None and self._balancer.hear(laps):
             self._proportions.current = self._balancer.proportions
             self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
             self._tell_the_idle(self._balancer.idle)
+
+    def _choose(self, load: Load) -> None:
+        laps = typical(self.recent)
+        alone = choice.seconds_alone(laps, self._roster.machines)
+        chosen = choice.choose(load, laps, alone, self.method)
+        self.method, self._is_choosing, self._owes_forecast = chosen.method, False, chosen.method == "local"
+        expected = forecast(load, self.job(), self.method, chosen.steps[self.method], alone)
+        self._notes.once(chosen.explain(load) + ("" if self._owes_forecast else f" {expected.text}"))
+
+    def _forecast_local(self, load: Load, latest: Sequence[Lap]) -> None:
+        """At once if the pool gains nothing anyway. Otherwise after a trial, which begins when the shares are set."""
+        trial, job = self._trial, self.job()
+        if trial is not None:
+            trial.hear(latest)
+            self._proportions.current = trial.proportions
+            if not trial.is_over:
+                return
+        laps = typical(self.recent) if trial is None else trial.laps()
+        step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(laps)
+        expected = forecast(load, job, "local", step, choice.seconds_alone(laps, self._roster.machines))
+        is_long = job.steps is None or job.steps >= _STEPS_FOR_A_TRIAL
+        if trial is None and self._balancer and expected.gain > 1 and is_long and ShareTrial.is_possible(laps):
+            self._trial = ShareTrial(self._proportions.current) if self._balancer.windows else None
+        else:
+            self._trial, self._owes_forecast = None, False
+            self._notes.once(f"sync auto's forecast: {expected.text}")
 
     def _tell_the_idle(self, idle: frozenset[int]) -> None:
         roster = self._roster

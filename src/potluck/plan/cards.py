@@ -43,8 +43,12 @@ class Card:
 class Hardware:
     spec: str
     cards: list[Card]
-    #: How many machines it is, if a link joins them: its `+` parts, or else its devices.
-    machines: int
+    #: Each machine's cards, if a link joins them. The machines are its `+` parts, or else its devices.
+    machines: list[range]
+
+
+def one_a_machine(cards: list[Card]) -> list[range]:
+    return [range(number, number + 1) for number in range(len(cards))]
 
 
 @functools.cache
@@ -57,7 +61,7 @@ def catalogue() -> dict[str, Card]:
 
 
 def parse_hardware(spec: str) -> Hardware:
-    cards, terms = [], spec.lower().split("+")
+    cards, terms, ranges = list[Card](), spec.lower().split("+"), []
     for term in terms:
         found = _TERM.fullmatch(term.strip())
         if found is None or not 1 <= int(found[1] or 1) <= _MOST_DEVICES:
@@ -68,11 +72,12 @@ def parse_hardware(spec: str) -> Hardware:
         if found[3] is not None:
             size = settings.checked({"memory": found[3].partition(",")[0]}, lambda _: f"the memory in {spec}")["memory"]
             card = dataclasses.replace(card, memory=size)
-        cards += [card] * int(found[1] or 1)
+        ranges.append(range(len(cards), len(cards) + int(found[1] or 1)))
+        cards += [card] * len(ranges[-1])
     # CPU ranks share this machine's memory.
     whole, cpus = find_card("cpu"), sum(not card.is_gpu for card in cards)
     cards = [dataclasses.replace(card, memory=card.memory // cpus) if card == whole else card for card in cards]
-    return Hardware(spec, cards, len(terms) if len(terms) > 1 else len(cards))
+    return Hardware(spec, cards, ranges if len(terms) > 1 else one_a_machine(cards))
 
 
 def find_card(name: str) -> Card:

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from potluck.footprint.peaks import Footprint, Seat
+from potluck.pacing.laps import Lap
 from potluck.plan.cards import Card
 from potluck.plan.timing import Rates, rates_of, time_steps
 from potluck.settings import Settings
@@ -46,14 +47,37 @@ class StepClock:
         self._precisions = precisions
         self._optimizer = optimizer
         self._link = link
+        self._corrections: dict[Card, _Correction] = {}
         self._threads = max(1, torch.get_num_threads() // max(1, sum(not card.is_gpu for card in cards)))
 
     def computing(self, strategy: str, settings: Settings, may_measure: bool) -> tuple[float, bool]:
         """Seconds, and whether real steps of that very size were timed."""
+        computes, updates, is_measured = self._each_device(strategy, settings, may_measure)
+        return (sum(computes) if strategy == "split" else max(computes)) + max(updates), is_measured
+
+    def laps(self, settings: Settings, may_measure: bool) -> list[Lap]:
+        """Each replica's step, as a pool would time it."""
+        footprint, laps = self._footprint, []
+        computes, updates, _ = self._each_device("replicate", settings, may_measure)
+        for rank, share in enumerate(footprint.shares("replicate", self._seats, settings)):
+            rates = rates_of(self._cards[rank], self._precisions[rank], self._threads)
+            trace, samples = (
+                footprint.trace(self._seats[rank], settings),
+                math.ceil(share / (settings.micro_batches or 1)),
+            )
+            growth = rates.seconds(trace, 2 * samples) / rates.seconds(trace, samples) - 1
+            scaling = computes[rank] * min(growth, 1.0)
+            laps.append(Lap(share, footprint.batch, footprint.batch, scaling, computes[rank] - scaling + updates[rank]))
+        return laps
+
+    def _each_device(
+        self, strategy: str, settings: Settings, may_measure: bool
+    ) -> tuple[list[float], list[float], bool]:
+        """Seconds in forward and backward, and in the update."""
         footprint, width = self._footprint, len(self._cards) // (settings.replicas or 1)
         places = footprint.placement(self._seats, settings) if strategy == "split" else {}
         computes, updates, is_measured = [], [], False
-        corrections: dict[Card, _Correction] = {}
+        corrections = self._corrections if may_measure else {}
         known: dict[object, float] = {}
         for rank, share in enumerate(footprint.shares(strategy, self._seats, settings)[: width if places else None]):
             card, rates = self._cards[rank], rates_of(self._cards[rank], self._precisions[rank], self._threads)
@@ -75,7 +99,7 @@ class StepClock:
                 updates.append(footprint.cost.passes * trained / _HOST_BANDWIDTH + 3 * trained / _PCIE)
             else:
                 updates.append(footprint.cost.passes * trained / rates.bytes * correction.updating)
-        return (sum(computes) if places else max(computes)) + max(updates), is_measured
+        return computes, updates, is_measured
 
     def exchanging(self, strategy: str, settings: Settings) -> float:
         """Seconds on the link, none of which is taken to be hidden by computing."""

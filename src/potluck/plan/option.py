@@ -12,12 +12,15 @@ from potluck.footprint.peaks import Footprint, Peak, Seat, simplest_first
 from potluck.hardware import devices, precision
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.hardware.headroom import ALLOCATOR_WASTE, DRIVER_BYTES
-from potluck.pacing.choice import LOCAL_OVERHEAD, keeps_busy
+from potluck.pacing import choice as sync_choice
+from potluck.pacing.forecast import Job, Load, forecast
+from potluck.pacing.probe import LinkSpeed
 from potluck.pacing.roster import parts_by_memory
 from potluck.plan.cards import Card, Hardware
 from potluck.plan.clock import StepClock
 from potluck.plan.request import Request
 from potluck.settings import Settings, as_flag
+from potluck.strategies.codec import compressed_bytes
 from potluck.strategies.split import stages
 
 _FLAGS = ("precision", "replicas", "micro_batches", "activation_checkpointing", "offload_optimizer", "fused_loss")
@@ -65,7 +68,7 @@ class Option:
         names = simplest_first([card.device for card in self._cards], settings, self._link is not None)
         for name in [settings.strategy] if settings.strategy in names else names:
             try:
-                yield name, self._footprint.peaks(name, self._seats, settings)
+                yield name, self._footprint.peaks(name, self._seats, settings, "auto" if self._link else "exact")
             except stages.CannotSplitError as error:
                 if settings.strategy == name:
                     raise
@@ -110,22 +113,48 @@ class Option:
     def _running(self, strategy: str, settings: Settings, may_measure: bool) -> dict[str, Any]:
         seconds, is_measured = self._clock.computing(strategy, settings, may_measure)
         exchange, sync = self._clock.exchanging(strategy, settings), "exact"
-        if self._link and strategy == "replicate" and not keeps_busy(seconds + exchange, seconds):
-            exchange, sync = (LOCAL_OVERHEAD - 1) * seconds, "compressed or local"
+        expected = None
+        if self._link and strategy == "replicate":
+            sync, seconds, expected = self._pooled(self._link, settings, may_measure)
+            exchange = 0.0
         prices = [self._request.prices.get(card.key) for card in self._cards]
         hourly = None if None in prices else math.fsum(filter(None, prices))
         return {
             "step_seconds": seconds + exchange,
             "step_seconds_source": "measured" if is_measured and len(self._cards) == 1 else "estimate",
             "sync": sync,
+            "forecast": expected,
             "cost_per_1000_steps": None if hourly is None else hourly * (seconds + exchange) / 3.6,
             "command": self._command(strategy, settings),
         }
 
+    def _pooled(
+        self, link: tuple[float, float], settings: Settings, may_measure: bool
+    ) -> tuple[str, float, dict[str, Any] | None]:
+        """What `--sync auto` would choose, a step's seconds, and its forecast if one machine could do the job."""
+        footprint, ranks = self._footprint, len(self._cards)
+        # Beyond two machines, the host's link carries each message once for every other machine.
+        speed = LinkSpeed(link[1] / 2 * min(ranks - 1, 2), link[0] / (ranks - 1) ** 2)
+        load = Load(speed, ranks, sum(footprint.trained.values()), compressed_bytes(*footprint.trained_parameters()))
+        laps = self._clock.laps(settings, may_measure)
+        roomy = [own for own in self._hardware.machines if self._holds_the_job(own, settings)]
+        alone = sync_choice.seconds_alone(laps, roomy) if roomy else None
+        chosen = sync_choice.choose(load, laps, alone)
+        step = chosen.steps[chosen.method]
+        if alone is None:
+            return chosen.method, step, None
+        return chosen.method, step, forecast(load, Job(self._request.steps), chosen.method, step, alone)._asdict()
+
+    def _holds_the_job(self, ranks: range, settings: Settings) -> bool:
+        """In micro-batches, if need be."""
+        pieces = dataclasses.replace(settings, micro_batches=self._footprint.batch)
+        peak = self._footprint.peak_alone(self._seats[ranks.start], pieces, 1)
+        return peak.total + _allowance(peak) <= self._cards[ranks.start].memory
+
     def _command(self, strategy: str, settings: Settings) -> str:
         count = len(self._cards)
         if self._link is not None:
-            words = [f"potluck host --listen 0.0.0.0:8765 --machines {self._hardware.machines}"]
+            words = [f"potluck host --listen 0.0.0.0:8765 --machines {len(self._hardware.machines)}"]
         elif all(card.is_gpu for card in self._cards):
             words = [f"potluck launch --devices {count}"]
         else:

@@ -8,7 +8,7 @@ from potluck.errors import PotluckError, as_size
 from potluck.footprint.peaks import Footprint
 from potluck.hardware.devices import name_of
 from potluck.hardware.headroom import size_of
-from potluck.plan.cards import Card, Hardware, parse_hardware
+from potluck.plan.cards import Card, Hardware, one_a_machine, parse_hardware
 from potluck.plan.models import load_workload
 from potluck.plan.option import Option
 from potluck.plan.request import Request
@@ -78,4 +78,4 @@ def _this_machine() -> Hardware:
         twin = next((card for card in cards if card.name == name), None)
         where = "mps" if device.type == "mps" else str(device)
         cards.append(twin or Card(name, name, size_of(device, 1) or 0, device=where))
-    return Hardware("this machine", cards, len(cards))
+    return Hardware("this machine", cards, one_a_machine(cards))

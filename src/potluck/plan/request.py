@@ -22,11 +22,14 @@ class Request:
     link: tuple[float, float] | None
     prices: dict[str, float]
     settings: Settings
+    #: The length of the job, for a pool's forecast.
+    steps: int | None = None
 
     def __post_init__(self) -> None:
         one_of(("causal-lm", "classification"))("--task", self.task or "causal-lm")
         one_of(tuple(COSTS))("--optimizer", self.optimizer)
         one_of(("fp32", "bf16"))("--dtype", self.dtype)
-        for flag, number in (("--batch", self.batch), ("--length", self.length), ("--lora", self.lora)):
+        numbers = {"--batch": self.batch, "--length": self.length, "--lora": self.lora, "--steps": self.steps}
+        for flag, number in numbers.items():
             if number is not None:
                 whole_number(flag, number)

@@ -54,4 +54,4 @@ def _running(way: dict[str, Any]) -> list[str]:
         line += f", with {way['sync']} sync, which can cost accuracy"
     if way["cost_per_1000_steps"] is not None:
         line += f"; 1,000 steps cost {way['cost_per_1000_steps']:.3g}"
-    return [f"{line}.", way["command"]]
+    return [f"{line}.", *([way["forecast"]["text"]] if way["forecast"] else []), way["command"]]

@@ -228,6 +228,10 @@ class PoolGroup(dist.ProcessGroup):
         header = self._header("send", tensor, tag)
         return self._later(lambda: tensor.copy_(self._receive(source, header, tensor)), tensors)
 
+    def receive_bytes(self, size: int, source: int) -> bytearray:
+        """Potluck's own: a `recv` on the caller's thread, so that one slow rank does not hold up another's."""
+        return self._mailbox.receive(self._ranks[source], Header("send", "uint8", (size,), self._number, 0)).payload
+
     def _unsupported(self, *_: Any, **__: Any) -> Any:
         raise PotluckError("a pool has no all-to-all, and no recv without a source. Use all_gather, or send and recv.")
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from collections import defaultdict, deque
 
 from potluck.errors import PoolEndedError, PotluckError
@@ -13,6 +14,7 @@ from potluck.pool.frames import Frame, FrameParser, Header
 _Slot = tuple[int, int, int, bool]
 #: The group number of notices, of which only each rank's latest is kept.
 _BOARD = 0xFFFFFFFF
+_RECEIVING_SECONDS = 5.0
 
 
 def _slot(source: int, header: Header) -> _Slot:
@@ -29,6 +31,7 @@ class Mailbox:
         self._arrival = threading.Condition()
         self._frames: defaultdict[_Slot, deque[Frame]] = defaultdict(deque)
         self._notices: dict[int, bytes] = {}
+        self._heard_at = float("-inf")
         self._failure: PotluckError | None = None
         self._owner = os.getpid()
         threading.Thread(target=self._read, name="potluck-mailbox", daemon=True).start()
@@ -66,6 +69,9 @@ class Mailbox:
     def notice_of(self, rank: int) -> bytes | None:
         return self._notices.get(rank)
 
+    def is_receiving(self) -> bool:
+        return time.monotonic() - self._heard_at < _RECEIVING_SECONDS
+
     def close(self) -> None:
         """Say goodbye, and wait for the launcher to hang up: a socket that closes early can lose unread data."""
         if os.getpid() != self._owner:
@@ -85,7 +91,10 @@ class Mailbox:
             stream = self._socket.makefile("rb", buffering=8 * packets.MAX_BODY)
             while len(raw := stream.read(packets.HEADER.size)) == packets.HEADER.size:
                 _, source, _, length = packets.parse_header(raw)
-                for frame in parsers[source].feed(stream.read(length)):
+                frames = parsers[source].feed(stream.read(length))
+                if not frames or frames[-1].header.group != _BOARD:
+                    self._heard_at = time.monotonic()
+                for frame in frames:
                     if frame.header.group == _BOARD:
                         self._notices[source] = bytes(frame.payload)
                         continue

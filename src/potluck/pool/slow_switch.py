@@ -1,4 +1,7 @@
-"""A switch among one machine's ranks that behaves as if each had its own slow connection."""
+"""A switch among one machine's ranks that behaves as if each had its own slow connection.
+
+As in a pool, what two other ranks send each other passes through rank 0's connection.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -21,13 +24,18 @@ class SlowSwitch(Switch):
 
     async def route(self, packet: Packet, origin: Channel | None = None) -> None:
         raw = packet.encode()
-        duration = len(raw) / self._rate
-        leaves = max(asyncio.get_running_loop().time(), self._up[packet.source])
-        self._up[packet.source] = leaves + duration
+        now, duration = asyncio.get_running_loop().time(), len(raw) / self._rate
+        at_host = self._cross(packet.source, 0, now, duration) if packet.source else now
         for rank, queue in self._queues.items():
             if packet.target in (rank, EVERYONE) and packet.source != rank:
-                self._down[rank] = max(leaves + self._delay, self._down[rank]) + duration
-                queue.put_nowait((self._down[rank], raw))
+                queue.put_nowait((self._cross(0, rank, at_host, duration) if rank else at_host, raw))
+
+    def _cross(self, source: int, target: int, ready: float, duration: float) -> float:
+        """When a packet arrives."""
+        leaves = max(ready, self._up[source])
+        self._up[source] = leaves + duration
+        self._down[target] = max(leaves + self._delay, self._down[target]) + duration
+        return self._down[target]
 
     def close(self) -> None:
         for courier in self._couriers:

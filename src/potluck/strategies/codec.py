@@ -19,7 +19,7 @@ _ROWS_USED = 200
 #: A shorter row is not worth its index and its scale.
 _SHORTEST_ROW = 16
 
-#: A kind and its tensors, all on the CPU.
+#: A kind and its tensors, which stay on the gradient's device.
 Piece = list[Any]
 
 
@@ -31,6 +31,12 @@ def piece_bytes(parameter: Tensor, is_embedding: bool) -> int:
     if is_embedding:
         return min(rows, _ROWS_USED) * columns
     return rows * columns if min(rows, columns) < _THINNEST else RANK * (rows + columns)
+
+
+def residual_bytes(parameter: Tensor) -> int:
+    """What the encoder keeps on the device for a dense gradient."""
+    rows = len(parameter) if parameter.dim() > 1 else 0
+    return 4 * parameter.numel() if rows and min(rows, parameter.numel() // rows) >= _THINNEST else 0
 
 
 def compressed_bytes(parameters: Sequence[Tensor], embeddings: set[int]) -> int:
@@ -60,10 +66,10 @@ class Encoder:
 
     def encode(self, key: int, gradient: Tensor, is_embedding: bool) -> Piece:
         if gradient.is_complex():
-            return ["dense", gradient.cpu()]
+            return ["dense", gradient]
         if gradient.is_sparse:
             gradient = gradient.coalesce()
-            return ["sparse", gradient.indices().cpu(), gradient.values().bfloat16().cpu()]
+            return ["sparse", gradient.indices(), gradient.values().bfloat16()]
         if is_embedding:
             # Two passes that are much faster than `any`.
             rows = ((gradient.amax(dim=1) != 0) | (gradient.amin(dim=1) != 0)).nonzero().squeeze(1)
@@ -71,9 +77,9 @@ class Encoder:
                 return _rows(rows, gradient[rows])
         columns = math.prod(gradient.shape[1:])
         if gradient.dim() < 2 or columns < _SHORTEST_ROW or not len(gradient):
-            return ["dense", gradient.bfloat16().cpu()]
+            return ["dense", gradient.bfloat16()]
         if min(len(gradient), columns) < _THINNEST:
-            return _rows(torch.arange(len(gradient)), gradient)
+            return _rows(torch.arange(len(gradient), device=gradient.device), gradient)
         return self._factors(key, gradient.flatten(1))
 
     def _factors(self, key: int, gradient: Tensor) -> Piece:
@@ -81,16 +87,14 @@ class Encoder:
             torch.add(gradient, matrix, alpha=self._carry, out=matrix)
         else:
             matrix = self._residuals[key] = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        right = self._bases.get(key)
-        if right is None:
-            right = torch.randn(matrix.shape[1], RANK, generator=self._generator, dtype=torch.float32, device="cpu")
+        if key not in self._bases:
+            start = torch.randn(matrix.shape[1], RANK, generator=self._generator, dtype=torch.float32, device="cpu")
+            self._bases[key] = start.to(matrix.device)
+        right = self._bases[key]
         for _ in range(2):
-            right = _unit_columns(right).to(matrix.device)
-            # On the CPU, because not every device has QR, and a thin one is no faster elsewhere.
-            left = torch.linalg.qr((matrix @ right).cpu()).Q
-            right = (left.T.to(matrix.device) @ matrix).T.cpu()
-        if right.any():
-            self._bases[key] = right
+            left = _orthonormal(matrix @ _unit_columns(right))
+            right = (left.T @ matrix).T
+        self._bases[key] = torch.where(right.any(), right, self._bases[key])
         (left, left_steps), (right, right_steps) = _quantised(left), _quantised(right)
         piece = ["factors", left, right, left_steps * right_steps]
         matrix.addmm_(*_multipliers([piece], matrix), alpha=-1)
@@ -138,7 +142,13 @@ def _add_piece(total: Tensor, kind: str, parts: list[Tensor]) -> None:
 def _rows(indices: Tensor, values: Tensor) -> Piece:
     """Each row has its own scale, since Adam makes a rare word's or label's small gradient count in full."""
     levels, steps = _quantised(values.flatten(1).float().T)
-    return ["rows", indices.int().cpu(), levels.T.cpu(), steps.cpu()]
+    return ["rows", indices.int(), levels.T, steps]
+
+
+def _orthonormal(matrix: Tensor) -> Tensor:
+    has_qr = matrix.device.type not in ("mps", "xla")
+    left: Tensor = torch.linalg.qr(matrix if has_qr else matrix.cpu()).Q
+    return left.to(matrix.device)
 
 
 def _unit_columns(matrix: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from potluck import wire
 from potluck.group import Group, Meeting, Parcel
+from potluck.hardware.transfer import move_together
 from potluck.strategies import codec
 
 _BYTES_A_PARCEL, _MOST_PARCELS = 100_000, 16
@@ -26,6 +27,7 @@ class CompressedSync:
         """`statistics` gives BatchNorm's running ones, which travel along and are averaged."""
         self._group = group
         self._parameters = parameters
+        self._device = parameters[0].device if parameters else torch.device("cpu")
         self._embeddings = embeddings
         self._statistics = statistics
         self._encoder = codec.Encoder()
@@ -41,6 +43,10 @@ class CompressedSync:
 
     def finish(self, weight: float) -> dict[int, Tensor]:
         """The summed gradients. Each rank's own are taken out of `p.grad`."""
+        with torch.autocast(self._device.type, enabled=False):
+            return self._sum(weight)
+
+    def _sum(self, weight: float) -> dict[int, Tensor]:
         spent = {key: p.grad.detach() for key, p in enumerate(self._parameters) if p.grad is not None}
         for key in spent:
             self._parameters[key].grad = None
@@ -48,7 +54,7 @@ class CompressedSync:
         # The order is the same on every rank, and so are the sums.
         pieces: dict[int, list[codec.Piece]] = {}
         for parcel in parcels:
-            everyone = [wire.decode(raw) for raw in parcel.wait()]
+            everyone = move_together([wire.decode(raw) for raw in parcel.wait()], self._device)
             for theirs, _ in everyone:
                 for key, piece in theirs.items():
                     pieces.setdefault(key, []).append(piece)
@@ -74,7 +80,7 @@ class CompressedSync:
                     key: self._encoder.encode(key, gradients[key], key in self._embeddings) if is_finite else None
                     for key in keys
                 }
-                message = wire.encode([pieces, closing if keys is batches[-1] else None])
+                message = wire.encode(move_together([pieces, closing if keys is batches[-1] else None], "cpu"))
             parcels.append(self._group.post(message))
         return parcels
 

@@ -21,7 +21,8 @@ from potluck.strategies.compressed import CompressedSync, average_statistics
 from potluck.strategies.divided import Divided, DividedSync
 from potluck.strategies.exact import ExactSync
 from potluck.strategies.layout import Layout, Wishes
-from potluck.strategies.local import LocalSync
+from potluck.strategies.local.method import LocalSync
+from potluck.strategies.local.stacks import Trained
 
 _Sync = ExactSync | CompressedSync | DividedSync
 _HEADER = struct.Struct("<dQB?")
@@ -72,6 +73,11 @@ class Replicas:
     @property
     def is_apart(self) -> bool:
         return self._local is not None and self._local.is_apart
+
+    @property
+    def lead(self) -> int:
+        """The most steps by which one rank may be ahead of another."""
+        return 0 if self._local is None else self._local.lead
 
     def knows(self, parameter: Tensor) -> bool:
         return id(parameter) in self._keys
@@ -127,7 +133,11 @@ class Replicas:
         `slot` tells a batch's backwards apart.
         """
         stopwatch, halt = self._steering.stopwatch, self._halt
-        if slot == 0 and (method := self._steering.method_for_step(self._message_sizes)) != self._method:
+        method = self._steering.method_for_step(self._message_sizes) if slot == 0 else self._method
+        if self._steering.awaits_first_backward:
+            self.backward(run_backward)
+            method, run_backward, overlap = self._steering.method_after_first_backward(), lambda: None, False
+        if method != self._method:
             self._method, self._syncs = method, {}
         header = _HEADER.pack(weight, len(self.parameters), halt.asked, halt.regroup_asked)
         header += LAP.pack(*stopwatch.take())
@@ -152,17 +162,13 @@ class Replicas:
             self._set_batch_norms()
 
     def agree(self, label: str, thorough: bool) -> None:
-        """After local steps, give all ranks the same weights. A thorough agreement includes every step's change."""
+        """After local steps, give all ranks the same weights. A thorough agreement first flushes their changes."""
         local = self._local
         if local is not None and (local.is_apart or (thorough and local.has_unsent)):
-            meeting = self._group.begin(label)
-            local.land_all()
-            meeting.wait()
+            local.agree(label, thorough)
             if own := self._running_statistics():
                 everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode([local.samples, own]))]
                 average_statistics(own, *zip(*everyones, strict=True))
-            with memory.on_the_host():
-                local.agree(label, thorough or local.thorough_is_cheap)
 
     def agree_if_apart(self, label: str) -> None:
         """Weights that an evaluation has just seen stay as they are."""
@@ -174,23 +180,18 @@ class Replicas:
     ) -> dict[int, Tensor]:
         if self._local is None:
             link = self._steering.link(self._message_sizes()[0])
-            self._local = LocalSync(self._group, link, self._hear, self._notes)
+            self._local = LocalSync(self._group, link, self._hear, self._halt)
+        local = self._local
         self._listen(lambda key: None, run_backward)
         self._steering.stopwatch.backward_ended(ends_step=True)
-        gradients = {}
-        with memory.on_the_host():
-            for key, parameter in enumerate(self.parameters):
-                if parameter.requires_grad and not self._local.knows(key):
-                    self._local.adopt(key, parameter, key in self._embeddings, self._is_adaptive(parameter))
-                if parameter.grad is not None:
-                    gradients[key], parameter.grad = parameter.grad, None
-            if slot == 0:
-                self._local.step(header, weight)
-        return gradients
-
-    def _is_adaptive(self, parameter: Tensor) -> bool:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return any(("betas" in g or "eps" in g) and any(p is parameter for p in g["params"]) for g in groups)
+        if new := {key: p for key, p in enumerate(self.parameters) if p.requires_grad and not local.knows(key)}:
+            groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+            adaptive = {id(p) for group in groups if "betas" in group or "eps" in group for p in group["params"]}
+            with self._group.usage.spent_coding():
+                local.adopt({key: Trained(p, key in self._embeddings, id(p) in adaptive) for key, p in new.items()})
+        if slot == 0:
+            local.step(header, weight)
+        return self.take_gradients()
 
     def _message_sizes(self) -> tuple[int, int]:
         whole = sum(p.nbytes for key, p in enumerate(self.parameters) if p.requires_grad and key not in self._sparse)

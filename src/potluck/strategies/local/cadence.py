@@ -1,0 +1,57 @@
+"""How long a round of local sync lasts, and how far the ranks may be apart.
+
+Every rank runs this on the same reports, and reaches the same answers.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from potluck.pacing.forecast import ROUND_STEPS
+from potluck.pacing.probe import LinkSpeed
+
+#: Costly coding may stretch a round to this many steps.
+_MOST_ROUND_STEPS = 64
+#: A rank may run this far ahead of the slowest, which evens out stalls and long batches.
+_LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
+_SMOOTHING = 0.1
+
+
+class Report(NamedTuple):
+    """What a rank says of itself with each step."""
+
+    #: Seconds that it worked on its last step; 0 if unknown.
+    step: float
+    #: The seconds that a round must last for its coding.
+    shortest_round: float
+    #: It wants all ranks to stop at one step; and it knows that some rank does.
+    asks_to_stop: bool
+    is_ready_to_stop: bool
+
+
+class Cadence:
+    def __init__(self, link: LinkSpeed) -> None:
+        #: The slowest rank's seconds a step; 0 until it is known.
+        self.step = 0.0
+        self._delay = link.delay
+        self._heard = 0
+        self._shortest_round = 0.0
+
+    def hear(self, reports: Sequence[Report]) -> None:
+        self._shortest_round = max(report.shortest_round for report in reports)
+        if all(report.step for report in reports):
+            self._heard += 1
+            # Capped, so that one stall does not flood the link; and quick to forget the first steps, which are slow.
+            seconds = min(max(report.step for report in reports), 3 * self.step or float("inf"))
+            self.step += max(_SMOOTHING, 2 / (1 + self._heard)) * (seconds - self.step)
+
+    @property
+    def round_seconds(self) -> float:
+        """At least a few round trips, since a stack has only one turn under way."""
+        for_coding = min(self._shortest_round, _MOST_ROUND_STEPS * self.step)
+        return max(ROUND_STEPS * self.step, for_coding, 6 * self._delay)
+
+    def lead(self, steps: int) -> int:
+        """Steps until a step's meeting is waited for. Few at first, when shares and `auto` need the timings."""
+        wanted = int((_LEAD_SECONDS + self._delay) / self.step) if self.step else 0
+        trip = int(2 * self._delay / self.step) if self.step else 0
+        return min(max(wanted, _LEAST_LEAD), 2 + trip + steps // 4, _MOST_LEAD)

@@ -1,0 +1,185 @@
+"""Local sync between processes: what waits, what travels, and what is said. Order is checked, never time."""
+
+import json
+import re
+import textwrap
+
+import pytest
+from support.processes import posix_only
+
+START = """
+import json, os, signal, sys, time, potluck
+from pathlib import Path
+from scenarios.parts import *
+from support.processes import wait_until
+"""
+
+
+def launch(shell, source, *options, ranks=2):
+    script = shell.script(START + textwrap.dedent(source))
+    return shell.potluck("launch", "--cpu", "--virtual", ranks, "--no-progress", *options, script)
+
+
+@pytest.mark.parametrize("link", [[], ["--link", "4mbit,20ms"]])
+def test_steps_and_logs_wait_for_no_slower_rank_and_the_means_are_weighted(shell, link):
+    source = """
+        run, model = potluck.Run(sync="local"), mlp()
+        model, optimizer, loader = run.prepare(model, sgd(model), batches(480, 8))
+        for batch in loader:
+            run.backward(squared_error(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            many = {str(number): number * run.rank for number in range(50)}
+            run.log({"rank": torch.tensor(run.rank), "same": run.step, "text": "a", "many": many}, mean=True)
+            run.log({"counted": run.rank}, mean=True, count=1 + 2 * run.rank)
+            run.log({"plain": run.rank})
+            Path(f"{run.rank}-{run.step}").touch()
+            for ahead, step in enumerate([30, 45]):
+                if run.step == step and run.rank != ahead:
+                    wait_until(Path(f"{ahead}-{step + 6}").exists, 30)
+    """
+    lines = list(map(json.loads, launch(shell, source, "--shares", "3,1", *link).succeeds().out.splitlines()))
+    many = {f"many/{number}": number / 4 for number in range(50)}
+    assert lines == [
+        {"step": step, **values}
+        for step in range(1, 61)
+        for values in [{"rank": 0.25, "same": step, "text": "a", **many}, {"counted": 0.75}, {"plain": 0}]
+    ]
+
+
+def test_a_mean_that_ranks_log_differently_is_named(shell):
+    source = "run = potluck.Run()\nrun.log({f'loss {run.rank}': 1}, mean=True)"
+    assert "run.log got different names on different ranks" in launch(shell, source).error()
+
+
+def test_small_messages_overtake_bulk_ones(shell):
+    source = """
+        from potluck.bulk import BulkChannel
+        from potluck.connect import duplicate
+        run, arrived = potluck.Run(), []
+        channel = BulkChannel(duplicate(run._group), 1e5, lambda peer, message: arrived.append(message))
+        channel.open()
+        channel.send(os.urandom(600_000))
+        wait_until(lambda: sum(channel.sent.values()) > 20_000)
+        for _ in range(3):
+            run.mean(0)
+        assert not arrived
+        channel.join()
+        print(len(arrived[0]), arrived[1])
+    """
+    assert launch(shell, source, "--link", "800kbit,10ms").succeeds().out.count("600000 None") >= 1
+
+
+def test_a_rank_that_is_sending_is_not_called_suspended(shell):
+    source = """
+        import potluck.watchdog
+        potluck.watchdog._SLOW_SECONDS = 2
+        run = potluck.Run()
+        torch.distributed.broadcast(torch.zeros(150_000), 1)
+    """
+    assert "suspended" not in launch(shell, source, "--link", "800kbit,10ms").succeeds().err
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_it_learns_through_a_link_too_thin_for_the_weights_and_the_host_sends_each_member_one_message(shell, ranks):
+    source = """
+        torch.manual_seed(0)
+        run, words = potluck.Run(sync="local"), torch.randint(200, (32 * 60,))
+        layers = nn.Embedding(2000, 256), nn.Linear(256, 1024), nn.Tanh(), nn.Linear(1024, 512), nn.Linear(512, 7)
+        model = nn.Sequential(*layers)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 120)
+        model, optimizer, loader = run.prepare(model, optimizer, DataLoader(words, 32, shuffle=True))
+        for _ in run.epochs(2):
+            for x in loader:
+                run.backward(nn.functional.cross_entropy(model(x), x % 7))
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+                time.sleep(0.02)
+        assert all(len(run.gather(weight.detach()[None].double().sum()).unique()) == 1 for weight in model.parameters())
+        sent = run.gather(torch.tensor([sum(run._parts.replicas._local._exchange.channel.sent.values())]))
+        run.print(json.dumps([float((model(words).argmax(1) == words % 7).float().mean()), sent.tolist()]))
+    """
+    link = f"{ranks - 1}mbit,20ms"
+    accuracy, (host, *members) = json.loads(launch(shell, source, "--link", link, ranks=ranks).succeeds().out)
+    assert accuracy > 0.9
+    assert host == pytest.approx(sum(members), rel=0.5)
+
+
+def test_a_weight_that_thaws_and_a_loop_without_a_loader(shell):
+    source = """
+        run = potluck.Run(sync="local")
+        model = nn.ParameterList([torch.zeros(3), torch.zeros(5, 5)])
+        model[1].requires_grad_(False)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+        for step in range(90):
+            model[1].requires_grad_(step >= 30)
+            run.backward(-(1 + run.rank) * (model[0].sum() + model[1].sum()), count=1)
+            optimizer.step()
+            optimizer.zero_grad()
+            time.sleep(0.002 * (run.rank == 0))
+            if step == 79:
+                run.print(json.dumps([float(weight.mean()) for weight in run.state_dict(model).values()]))
+    """
+    assert json.loads(launch(shell, source, ranks=3).succeeds().out) == pytest.approx([160, 100], abs=1e-3)
+
+
+@posix_only
+def test_a_signal_to_one_rank_stops_all_at_a_near_step(shell):
+    source = """
+        run, model = potluck.Run(sync="local", checkpoint_dir="saved"), mlp()
+        model, optimizer, loader = run.prepare(model, sgd(model), batches(1600, 8))
+        for _ in run.epochs(1):
+            for batch in loader:
+                run.backward(squared_error(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+                if run.step >= 100:
+                    # In step, so that no rank is far ahead by chance.
+                    run.mean(0)
+                if run.step == 100 and run.rank == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+    """
+    process = launch(shell, source, "--link", "20mbit,20ms")
+    process.wait_for("saved step")
+    assert 101 <= int(re.search(r"saved step (\d+)", process.err)[1]) <= 103
+
+
+def test_waits_in_mean_get_a_note(shell):
+    source = """
+        run, model = potluck.Run(sync="local"), mlp()
+        fit(run, model, batches(160, 8), lambda model, batch: squared_error(model, batch) + run.mean(0), 1)
+    """
+    assert "run.log({'loss': loss}, mean=True)" in launch(shell, source, "--link", "20mbit,200ms").succeeds().err
+
+
+def test_a_host_takes_no_snapshot_in_most_steps(shell):
+    source = """
+        from potluck.checkpoint.archive import Archive
+        taken, snapshot = [], Archive.snapshot
+        Archive.snapshot = lambda *arguments: taken.append(1) or snapshot(*arguments)
+        run, model = potluck.Run(), mlp()
+        fit(run, model, batches(1600, 8), squared_error, 1)
+        print(len(taken))
+    """
+    host, invite = shell.host("--sync", "local", shell.script(START + textwrap.dedent(source)))
+    shell.join(invite, "script.py").succeeds()
+    assert 2 <= int(host.succeeds().out.split()[-1]) < 100
+
+
+@pytest.mark.parametrize(("sync", "most"), [("compressed", 20), ("local", 5)])
+def test_a_step_makes_few_copies_between_the_device_and_the_cpu(shell, sync, most):
+    source = f"""
+        from support import fake_device
+        fake_device.install()
+        run, counts = potluck.Run(sync="{sync}"), []
+        model = nn.Sequential(nn.Linear(4, 128), *[nn.Linear(128, 128) for _ in range(12)], nn.Linear(128, 2))
+        def loss_of(model, batch):
+            counts.append(fake_device.copies[0])
+            return squared_error(model, batch)
+        fit(run, model, batches(8 * 24, 8), loss_of, 1)
+        run.print((counts[-1] - counts[3]) / 20)
+    """
+    script = shell.script(START + textwrap.dedent(source))
+    assert 2 < float(shell.potluck("launch", "--virtual", 2, script).succeeds().out) <= most
