@@ -1,10 +1,12 @@
 """Local sync between processes: what waits, what travels, and what is said. Order is checked, never time."""
 
+import csv
 import json
 import re
 import textwrap
 
 import pytest
+import torch
 from support.processes import posix_only
 
 START = """
@@ -24,7 +26,7 @@ def launch(shell, source, *options, ranks=2):
 def test_steps_and_logs_wait_for_no_slower_rank_and_the_means_are_weighted(shell, link):
     source = """
         run, model = potluck.Run(sync="local"), mlp()
-        model, optimizer, loader = run.prepare(model, sgd(model), batches(480, 8))
+        model, optimizer, loader = run.prepare(model, sgd(model), batches(1280, 8))
         for batch in loader:
             run.backward(squared_error(model, batch))
             optimizer.step()
@@ -34,7 +36,7 @@ def test_steps_and_logs_wait_for_no_slower_rank_and_the_means_are_weighted(shell
             run.log({"counted": run.rank}, mean=True, count=1 + 2 * run.rank)
             run.log({"plain": run.rank})
             Path(f"{run.rank}-{run.step}").touch()
-            for ahead, step in enumerate([30, 45]):
+            for ahead, step in enumerate([30, 140]):
                 if run.step == step and run.rank != ahead:
                     wait_until(Path(f"{ahead}-{step + 6}").exists, 30)
     """
@@ -42,9 +44,56 @@ def test_steps_and_logs_wait_for_no_slower_rank_and_the_means_are_weighted(shell
     many = {f"many/{number}": number / 4 for number in range(50)}
     assert lines == [
         {"step": step, **values}
-        for step in range(1, 61)
+        for step in range(1, 161)
         for values in [{"rank": 0.25, "same": step, "text": "a", **many}, {"counted": 0.75}, {"plain": 0}]
     ]
+
+
+RUNNING_AHEAD = """
+        def let_the_other_run_ahead(step):
+            rank = int(os.environ["RANK"])
+            Path(f"{rank}-{step}").touch()
+            if step == 30 + 15 * rank:
+                wait_until(Path(f"{1 - rank}-{step + 6}").exists, 30)
+"""
+
+
+def test_trainer_logs_every_steps_mean_loss_without_waiting(shell):
+    source = """
+        from potluck.transformers import Trainer
+        from scenarios.with_trainer import arguments, classifier, labelled, transformers
+        class Waiting(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                let_the_other_run_ahead(state.global_step)
+        # At this rate the weights stay as they are, so the losses are those of one process.
+        trainer = Trainer(classifier(), arguments(learning_rate=0.0, num_train_epochs=1), train_dataset=labelled(480))
+        trainer.add_callback(Waiting())
+        loss = trainer.train().training_loss
+        if trainer.is_world_process_zero():
+            lines = [[line["step"], line["loss"]] for line in trainer.state.log_history if "loss" in line]
+            torch.save((torch.tensor(lines), loss), f"{os.environ['WORLD_SIZE']}.pt")
+    """
+    launch(shell, RUNNING_AHEAD + source, "--sync", "local", "--link", "20mbit,20ms").succeeds()
+    launch(shell, "        let_the_other_run_ahead = int" + source, ranks=1).succeeds()
+    assert torch.load("2.pt")[0][:, 0].tolist() == list(range(1, 61))
+    torch.testing.assert_close(torch.load("2.pt"), torch.load("1.pt"), atol=2e-4, rtol=0)
+
+
+def test_lightning_logs_every_step_without_waiting(shell):
+    source = """
+        from potluck.lightning import PotluckStrategy
+        from scenarios.with_lightning import Net, lightning, trainer_with
+        class Waiting(Net):
+            def training_step(self, batch):
+                self.log("step's loss", loss := super().training_step(batch), prog_bar=True)
+                let_the_other_run_ahead(self.global_step)
+                return loss
+        logger = lightning.pytorch.loggers.CSVLogger("logs", "", "")
+        trainer_with(PotluckStrategy, max_epochs=1, logger=logger, log_every_n_steps=1).fit(Waiting(), batches(480, 8))
+    """
+    launch(shell, RUNNING_AHEAD + source, "--sync", "local", "--link", "20mbit,20ms").succeeds()
+    with open("logs/metrics.csv", encoding="utf-8") as file:
+        assert [int(row["step"]) for row in csv.DictReader(file) if row["step's loss"]] == list(range(60))
 
 
 def test_a_mean_that_ranks_log_differently_is_named(shell):
@@ -68,6 +117,28 @@ def test_small_messages_overtake_bulk_ones(shell):
         print(len(arrived[0]), arrived[1])
     """
     assert launch(shell, source, "--link", "800kbit,10ms").succeeds().out.count("600000 None") >= 1
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_probe_finds_no_more_than_the_hosts_link_carries(shell, ranks):
+    source = """
+        from potluck.pacing.probe import probe_link
+        run = potluck.Run()
+        run.print(probe_link(run._group, 1 << 30).star_rate(run.world_size))
+    """
+    rate = float(launch(shell, source, "--link", "1mbit,20ms", ranks=ranks).succeeds().out)
+    assert 0.5 < rate * (ranks - 1) / 125_000 < 1.1
+
+
+def test_ranks_that_took_different_numbers_of_steps_are_named(shell):
+    source = """
+        run, model = potluck.Run(sync="local"), mlp()
+        model, optimizer = run.prepare(model, sgd(model))
+        for _ in range(151 + run.rank):
+            run.backward(model(torch.ones(4)).sum(), count=1)
+        run.state_dict(model)
+    """
+    assert re.search(r"different numbers of steps \(151, 152\)", launch(shell, source).error())
 
 
 def test_a_rank_that_is_sending_is_not_called_suspended(shell):
@@ -126,8 +197,9 @@ def test_a_weight_that_thaws_and_a_loop_without_a_loader(shell):
 
 
 @posix_only
-def test_a_signal_to_one_rank_stops_all_at_a_near_step(shell):
-    source = """
+@pytest.mark.parametrize(("step", "most"), [(100, 3), (150, 19)], ids=["a meeting a step", "steps share a meeting"])
+def test_a_signal_to_one_rank_stops_all_at_a_near_step(shell, step, most):
+    source = f"""
         run, model = potluck.Run(sync="local", checkpoint_dir="saved"), mlp()
         model, optimizer, loader = run.prepare(model, sgd(model), batches(1600, 8))
         for _ in run.epochs(1):
@@ -135,15 +207,15 @@ def test_a_signal_to_one_rank_stops_all_at_a_near_step(shell):
                 run.backward(squared_error(model, batch))
                 optimizer.step()
                 optimizer.zero_grad()
-                if run.step >= 100:
+                if run.step >= {step}:
                     # In step, so that no rank is far ahead by chance.
                     run.mean(0)
-                if run.step == 100 and run.rank == 1:
+                if run.step == {step} and run.rank == 1:
                     os.kill(os.getpid(), signal.SIGTERM)
     """
     process = launch(shell, source, "--link", "20mbit,20ms")
     process.wait_for("saved step")
-    assert 101 <= int(re.search(r"saved step (\d+)", process.err)[1]) <= 103
+    assert step < int(re.search(r"saved step (\d+)", process.err)[1]) <= step + most
 
 
 def test_waits_in_mean_get_a_note(shell):

@@ -82,7 +82,7 @@ def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed):
     ("steps", "mbit", "gain", "words"),
     [
         (939, 20, 1.73, "over 939 steps"),
-        (20, 20, 0.68, "as with LoRA"),
+        (20, 20, 0.76, "as with LoRA"),
         (None, 20, 1.82, "steps is better run on one machine"),
         (939, 2, 1.72, "one machine may reach a better accuracy"),
     ],

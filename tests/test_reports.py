@@ -83,6 +83,11 @@ def test_json_lines_stay_valid_after_a_kill_and_a_nan():
     assert Path("log.jsonl").read_text().splitlines()[1] == '{"step": 0, "loss": "NaN", "norms": [1.0, 1.0]}'
 
 
+def test_a_count_without_a_mean_is_refused():
+    with pytest.raises(potluck.PotluckError, match="Add mean=True"):
+        potluck.Run().log({"loss": 1.0}, count=3)
+
+
 @pytest.mark.parametrize("epochs", ["run.epochs", "range"])
 def test_piped_progress_is_plain_lines_and_ends_with_the_table(shell, epochs):
     script = shell.script(TRAINING.replace("EPOCHS", epochs))

@@ -116,7 +116,7 @@ class Assembly:
         )
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if group.rank == 0 else []
-        self.logbook = Logbook(self.trackers, group, notes)
+        self.logbook = Logbook(self.trackers, group, notes, lambda: self.replicas.steps_a_meeting)
         self._mean_waits = MeanWaits(notes)
 
         watchers = self.cursor.watchers

@@ -36,14 +36,16 @@ class Throttle:
     def __init__(self, measured: float) -> None:
         self.rate = self._most = LINK_USE * measured
         #: How long the latest message in the other direction was queued.
-        self.queued = 0.0
+        self.queued = self._queued_there = 0.0
         self._trips: deque[float] = deque(maxlen=256)
 
     def hear(self, trip: float, queued_there: float) -> None:
         """`trip` is from their clock to ours, so only its changes mean anything."""
         self._trips.append(trip)
         self.queued = trip - min(self._trips)
-        factor = 0.85 if queued_there > _CONGESTED_SECONDS else 1.03
+        # A queue that no longer grows needs no further cut.
+        factor = 1.03 if queued_there <= _CONGESTED_SECONDS else 0.85 if queued_there > self._queued_there else 1.0
+        self._queued_there = queued_there
         self.rate = min(max(self.rate * factor, self._most / 32), self._most)
 
 

@@ -42,6 +42,8 @@ class Usage:
 
     waited: float = 0.0
     sent: int = 0
+    #: Meetings that were waited for at once.
+    meetings: int = 0
     #: Seconds in shrinking and expanding messages, and in writing checkpoints.
     coding: float = 0.0
     saving: float = 0.0
@@ -181,6 +183,7 @@ class Group:
         """Every rank's message. One round if all are short, else two."""
         if self.size == 1:
             return [message]
+        self.usage.meetings += 1
         starts = self.begin(label, message).wait()
         longest = max(length for length, _ in starts)
         if longest <= _INLINE:

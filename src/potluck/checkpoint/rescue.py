@@ -8,6 +8,7 @@ Local sync needs no light ones, since it can finish a step without the others.
 
 import dataclasses
 import itertools
+import math
 import os
 import time
 from typing import Any, NoReturn
@@ -32,6 +33,10 @@ from potluck.strategies.replicas import Replicas
 #: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
 _EXACT_ALLOWANCE, _COMPRESSED_ALLOWANCE, _LOCAL_ALLOWANCE = (0.1, 0.05), (0.01, 0.002), (0.01, 0.0)
 _LIGHT_ALLOWANCE = 0.03, 0.005
+#: Under local sync, while the loop's body has not waited for the others, a loss can only show between epochs.
+_RARE_ALLOWANCE = 0.001, 0.0
+#: Under local sync a full snapshot that takes longer than this always waits for its allowance, even the first.
+_CHEAP_SECONDS, _SECONDS_A_BYTE = 0.05, 2e-9
 #: A script may make several Runs, and each has a folder of its own.
 _RUNS = itertools.count()
 
@@ -60,8 +65,12 @@ class Rescuer(Watcher):
         self._random: dict[str, Any] | None = None
         self._light: tuple[Snapshot, tuple[int, int]] | None = None
         self._full: Snapshot | None = None
-        self._light_due = self._full_due = 0.0
-        self._has_reported = False
+        self._light_due = 0.0
+        #: When the latest full snapshot began, and what it took.
+        self._full_at = -math.inf
+        self._full_seconds: float | None = None
+        self._has_reported = self._body_waits = False
+        self._meetings: int | None = None
         self._group.usage.on_loss = lifeline.on_loss = self.hand_over
         if place.generation and not checkpoint_dir and archive.load(self._folder, "potluck.Run()'s state", True):
             table.notes.once(f"going on from step {stepper.step}, epoch {table.course.epoch}.")
@@ -73,6 +82,8 @@ class Rescuer(Watcher):
         if self._group.rank == 0 and not self._has_reported:
             self._has_reported = True
             lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE * can_resume)
+        self._body_waits |= self._meetings not in (None, self._group.usage.meetings)
+        self._meetings = self._group.usage.meetings
         self._halt.notice_regroup(self._group.rank, self._group.size)
         self._halt.can_put_off_loss = can_resume and self._takes_snapshots()
         if can_resume and (self._halt.regroup_agreed or self._is_snapshot_due(_is_before_last_batch(loop))):
@@ -85,6 +96,8 @@ class Rescuer(Watcher):
 
     def pass_ended(self, loop: Pass) -> None:
         self._random, self._halt.can_put_off_loss = None, False
+        if loop.has_trained:
+            self._meetings = None
 
     def epoch_ended(self, was_last: bool) -> None:
         if self._stepper.is_between_steps:
@@ -105,6 +118,13 @@ class Rescuer(Watcher):
     def _takes_snapshots(self) -> bool:
         """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
         return self._group.rank == 0 and self._group.size > 1 and not self._replicas.layout.is_divided
+
+    @property
+    def _full_due(self) -> float:
+        allowance = _EXACT_ALLOWANCE if self._replicas.is_exact else _COMPRESSED_ALLOWANCE
+        if self._replicas.steps_apart:
+            allowance = _LOCAL_ALLOWANCE if self._body_waits else _RARE_ALLOWANCE
+        return _next_due(self._full_at, self._full_seconds or 0.0, allowance)
 
     def _is_snapshot_due(self, must_be_full: bool) -> bool:
         due = self._full_due if self._replicas.steps_apart else self._light_due
@@ -139,6 +159,8 @@ class Rescuer(Watcher):
         copies = {name: t.clone() for name, t in live.tensors.items() if t.data_ptr() not in heavy}
         self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
         self._light_due = _next_due(started, time.thread_time() - computed, _LIGHT_ALLOWANCE)
+        if self._replicas.steps_apart:
+            must_be_full = self._is_affordable(live) and must_be_full
         is_due = must_be_full or started >= self._full_due
         if is_due and not self._halt.has_lost_a_rank and self._has_room_for(live):
             spare = {} if self._full is None else self._full.tensors
@@ -147,10 +169,16 @@ class Rescuer(Watcher):
             }
             self._full = dataclasses.replace(live, tensors=tensors)
         if is_due:
-            inexact = _LOCAL_ALLOWANCE if self._replicas.steps_apart else _COMPRESSED_ALLOWANCE
-            cost = time.monotonic() - started
-            self._full_due = _next_due(started, cost, _EXACT_ALLOWANCE if self._replicas.is_exact else inexact)
-            self._group.usage.saving += cost if self._full_due else 0.0
+            self._full_at, self._full_seconds = started, time.monotonic() - started
+            self._group.usage.saving += self._full_seconds if self._full_due else 0.0
+
+    def _is_affordable(self, snapshot: Snapshot) -> bool:
+        if self._full_seconds is None:
+            self._full_seconds = _SECONDS_A_BYTE * sum(tensor.nbytes for tensor in snapshot.tensors.values())
+            if self._full_seconds > _CHEAP_SECONDS:
+                self._full_at = time.monotonic()
+        due = _next_due(self._full_at, self._full_seconds, _LOCAL_ALLOWANCE)
+        return self._full_seconds <= _CHEAP_SECONDS or time.monotonic() >= due
 
     def _has_room_for(self, snapshot: Snapshot) -> bool:
         size = sum(tensor.nbytes for tensor in snapshot.tensors.values())

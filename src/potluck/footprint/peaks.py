@@ -117,10 +117,12 @@ class Footprint:
         in_turn = itertools.pairwise(outputs)
         return [at_batch(outputs[unit], samples) for unit, following in in_turn if places[unit] != places[following]]
 
-    def sync_bytes(self, sync: str) -> int:
+    def sync_bytes(self, sync: str, ranks: int) -> int:
         """What a sync method keeps on each device; for `auto`, the most that it may come to."""
         parameters, untied = self.trained_parameters()
         compressed = sum(codec.residual_bytes(p) for key, p in enumerate(parameters) if key not in untied)
+        # This rank's message and everyone's, each as bytes and as tensors.
+        compressed += 2 * (1 + ranks) * codec.compressed_bytes(parameters, untied)
         local = sum(self.trained.values()) + scratch_bytes([parameter.numel() for parameter in parameters])
         return {"exact": 0, "compressed": compressed, "local": local}.get(sync, max(compressed, local))
 
@@ -149,7 +151,7 @@ class Footprint:
                 elif strategy == "shard":
                     replay.shard(width)
                 elif len(seats) > 1:
-                    replay.keep_for_sync(sync)
+                    replay.keep_for_sync(sync, len(seats))
                 known[key] = replay.peak(self._buffers)
             peaks.append(known[key])
         return peaks
@@ -181,10 +183,10 @@ class _Replay:
         self._lives = [life for life in self._lives if life.unit is None or life.unit in units]
         self._weights = {name: size for name, size in self._weights.items() if stages.unit_of(name, places) in units}
 
-    def keep_for_sync(self, sync: str) -> None:
+    def keep_for_sync(self, sync: str, ranks: int) -> None:
         if sync == "exact":
             self._sum_in_buckets()
-        self._scratch += self._footprint.sync_bytes(sync)
+        self._scratch += self._footprint.sync_bytes(sync, ranks)
 
     def _sum_in_buckets(self) -> None:
         """Gradients that share a bucket are copied into it once all are there. A CPU keeps its buckets for good."""

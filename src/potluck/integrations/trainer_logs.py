@@ -33,7 +33,7 @@ class LateLogs:
         meets = control.should_evaluate or control.should_save or control.should_training_stop or not replicas.is_apart
         if control.should_log and not meets and (steps := state.global_step - trainer._globalstep_last_logged) > 0:
             numbers = {"loss": loss.item(), "flos": float(trainer.current_flos)}
-            means = PendingMeans(self._harness.group, "Trainer's log", numbers, 1.0)
+            means = PendingMeans(self._harness.group, "Trainer's log", [(numbers, 1.0)])
             others = {} if norm is None else {"grad_norm": float(norm)}
             others["learning_rate"] = trainer._get_learning_rate() if learning_rate is None else learning_rate
             due = state.global_step + replicas.lead
@@ -46,7 +46,7 @@ class LateLogs:
         trainer, state = self._trainer, self._trainer.state
         while self._lines and (until is None or self._lines[0].due <= until):
             line = self._lines.popleft()
-            means = line.means.wait()
+            (means,) = line.means.wait()
             trainer._total_loss_scalar += means["loss"]
             state.total_flos += means["flos"] * self._harness.group.size
             now = state.global_step, state.epoch, trainer.control.should_log

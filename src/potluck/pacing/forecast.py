@@ -47,14 +47,14 @@ class Forecast(NamedTuple):
 
 def flush_seconds(worked: float, round_seconds: float) -> float:
     """The link's time for a flush: a few rounds' worth, and little beside the work since the last one."""
-    return max(0.3, min(0.02 * worked, 4 * round_seconds))
+    return max(0.3, min(0.01 * worked, 4 * round_seconds))
 
 
 def forecast(load: Load, job: Job, method: str, step: float, alone: float) -> Forecast:
     """`step` and `alone` are the seconds of a step in the pool, and on the fastest machine alone."""
     link, work = load.link, (job.steps or 0) * step
     # Measuring the link, and the meetings around each epoch.
-    extra = (14 + 6 * job.epochs) * link.delay + min(0.6, 1.3 * load.gradient_bytes / link.rate)
+    extra = (14 + 6 * job.epochs) * link.delay + min(0.3, 1.3 * load.gradient_bytes / link.rate)
     if method == "local":
         flush = min(flush_seconds(work, ROUND_STEPS * step), load.seconds_for(8))
         extra += 3 * link.delay + max(flush, load.seconds_for(LEAST_BITS) - work)

@@ -3,9 +3,14 @@
 import time
 from typing import NamedTuple
 
-from potluck.group import Group
+import torch
 
-_FIRST_BYTES, _MOST_BYTES, _ENOUGH_SECONDS = 1 << 16, 1 << 24, 0.3
+from potluck import pairwise
+from potluck.group import Group
+from potluck.hardware.memory import on_the_host
+
+_LABEL = "measuring the link"
+_FIRST_BYTES, _MOST_BYTES, _ENOUGH_SECONDS = 1 << 16, 1 << 24, 0.2
 
 
 class LinkSpeed(NamedTuple):
@@ -24,21 +29,29 @@ class LinkSpeed(NamedTuple):
 
 def probe_link(group: Group, largest: int) -> LinkSpeed:
     """The same answer on every rank. It sends no message larger than `largest`, give or take."""
-    group.meet("measuring the link")
-    delay = min(_time_rounds(group, 1, 2) for _ in range(2))
-    size = _FIRST_BYTES
+    group.meet(_LABEL)
+    short = min((_time_swap(group, 1) for _ in range(2)), key=max)
+    # Beyond two ranks, a message may pass through the host.
+    size, delay = _FIRST_BYTES, min(short) / 2 * min(group.size - 1, 2)
     while True:
-        seconds = max(_time_rounds(group, size, 1) - delay, 1e-5)
+        seconds = max(max(_time_swap(group, size)) - max(short), 1e-5)
         # Only the longest counts, since a link may let a short burst through at any speed.
-        if size >= min(largest, _MOST_BYTES) or seconds >= _ENOUGH_SECONDS * (1 if size > _FIRST_BYTES else 4):
-            return LinkSpeed(delay, size / seconds)
-        size *= 4 if seconds < _ENOUGH_SECONDS / 2 else 2
+        if size >= min(largest, _MOST_BYTES) or seconds >= _ENOUGH_SECONDS * (1 if size > _FIRST_BYTES else 6):
+            return LinkSpeed(delay, size / seconds / (group.size - 1))
+        size = min(int(size * min(max(1.25 * _ENOUGH_SECONDS / seconds, 2), 16)), max(largest, 2 * size), _MOST_BYTES)
 
 
-def _time_rounds(group: Group, size: int, rounds: int) -> float:
-    """The ranks' mean, since one that starts late finishes sooner by as much as the other finishes later."""
-    message, started = bytes(size), time.perf_counter()
-    for _ in range(rounds):
-        group.post(message, same_size=True).wait()
-    times = group.meet_json("measuring the link", (time.perf_counter() - started) / rounds)
-    return float(sum(sorted(times)) / len(times))
+def _time_swap(group: Group, size: int) -> list[float]:
+    """Each rank's seconds, while the host swaps a message with every other and all hear that it has arrived.
+
+    That is a round trip from the sender, so the longest shows the slower direction, whoever started first.
+    """
+    peers = [0] if group.rank else range(1, group.size)
+    with on_the_host():
+        mine, *theirs = (torch.zeros(size, dtype=torch.uint8, device="cpu") for _ in range(1 + len(peers)))
+    started = time.perf_counter()
+    receipts = [pairwise.receive(group, room, peer) for room, peer in zip(theirs, peers, strict=True)]
+    for pending in [pairwise.send(group, mine, peer) for peer in peers] + receipts:
+        pending.wait()
+    group.meet(_LABEL)
+    return group.meet_json(_LABEL, time.perf_counter() - started)

@@ -4,7 +4,7 @@ import math
 import struct
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from potluck.connect import at_clean_end
@@ -13,50 +13,67 @@ from potluck.errors import Notes, PotluckError
 from potluck.group import Group, Meeting
 from potluck.report.trackers import Tracker, flatten
 
-#: A checksum of the names, and the weight. A meeting's card holds that and so many numbers.
-_START, _NUMBERS_A_CARD = struct.Struct("<Id"), 40
+#: A checksum of the names. A meeting's card holds that and so many numbers.
+_CHECKSUM, _NUMBERS_A_CARD = struct.Struct("<Q"), 46
+
+#: Some named numbers, and what they count for on this rank.
+Row = tuple[Mapping[str, float], float]
 
 
 class PendingMeans:
-    """The ranks' weighted means of some named numbers, on their way."""
+    """The ranks' weighted means of some rows, on their way."""
 
-    def __init__(self, group: Group, label: str, numbers: Mapping[str, float], weight: float) -> None:
+    def __init__(self, group: Group, label: str, rows: Sequence[Row]) -> None:
         self._group = group
         self._label = label
-        self._names = sorted(numbers)
-        start, values = _START.pack(zlib.crc32(repr(self._names).encode()), weight), [numbers[n] for n in self._names]
-        parts = [values[first : first + _NUMBERS_A_CARD] for first in range(0, len(values) or 1, _NUMBERS_A_CARD)]
-        self._meetings = [group.begin(label, start + struct.pack(f"<{len(part)}d", *part)) for part in parts]
+        self._names = [sorted(numbers) for numbers, _ in rows]
+        checksum = _CHECKSUM.pack(zlib.crc32(repr(self._names).encode()))
+        values = [value for numbers, weight in rows for value in (weight, *(numbers[n] for n in sorted(numbers)))]
+        parts = [values[first : first + _NUMBERS_A_CARD] for first in range(0, len(values), _NUMBERS_A_CARD)]
+        self._meetings = [group.begin(label, checksum + struct.pack(f"<{len(part)}d", *part)) for part in parts]
 
     def done(self) -> bool:
         return all(map(Meeting.done, self._meetings))
 
-    def wait(self) -> dict[str, float]:
-        means: list[float] = []
+    def wait(self) -> list[dict[str, float]]:
+        columns: deque[tuple[float, ...]] = deque()
         for meeting in self._meetings:
             cards = self._group.one_a_lane([card for _, card in meeting.wait()])
-            checksums, weights = zip(*map(_START.unpack_from, cards), strict=True)
-            if len(set(checksums)) > 1:
+            if len(set(map(_CHECKSUM.unpack_from, cards))) > 1:
                 raise PotluckError(f"{self._label} got different names on different ranks. Pass the same on all.")
-            for values in zip(*(memoryview(card[_START.size :]).cast("d") for card in cards), strict=True):
-                # Left out, not multiplied by zero: the mean of nothing is NaN.
-                total = sum(weight * value for weight, value in zip(weights, values, strict=True) if weight)
-                means.append(total / sum(weights) if any(weights) else math.nan)
-        return dict(zip(self._names, means, strict=True))
+            columns.extend(zip(*(memoryview(card[_CHECKSUM.size :]).cast("d") for card in cards), strict=True))
+        rows = []
+        for names in self._names:
+            weights = columns.popleft()
+            rows.append({name: _mean(columns.popleft(), weights) for name in names})
+        return rows
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    # Left out, not multiplied by zero: the mean of nothing is NaN.
+    total = sum(weight * value for weight, value in zip(weights, values, strict=True) if weight)
+    return total / sum(weights) if any(weights) else math.nan
 
 
 class _Entry(NamedTuple):
     step: int
     values: dict[str, Any]
-    means: PendingMeans | None
+    is_averaged: bool
 
 
 class Logbook(Watcher):
-    def __init__(self, trackers: Sequence[Tracker], group: Group, notes: Notes) -> None:
+    def __init__(self, trackers: Sequence[Tracker], group: Group, notes: Notes, spacing: Callable[[], int]) -> None:
+        """`spacing` gives the batches whose means may travel together."""
         self._trackers = trackers
         self._group = group
         self._notes = notes
+        self._spacing = spacing
         self._entries: deque[_Entry] = deque()
+        # The means of those entries that are averaged, from the latest to the earliest.
+        self._unsent: list[Row] = []
+        self._pending: deque[PendingMeans] = deque()
+        self._arrived: deque[dict[str, float]] = deque()
+        self._batches_since_sending = 0
         if group.size > 1:
             at_clean_end(group, self.flush)
 
@@ -65,18 +82,29 @@ class Logbook(Watcher):
         averages = weight is not None and self._group.size > 1
         if not self._trackers and not averages:
             return
-        flat, means = flatten(values), None
+        self._entries.append(_Entry(step, flat := flatten(values), averages))
         if weight is not None and averages:
-            numbers = {name: value for name, value in flat.items() if type(value) in (int, float)}
-            means = PendingMeans(self._group, "run.log", numbers, weight)
-        self._entries.append(_Entry(step, flat, means))
-        self.flush(waits)
+            self._unsent.append(({name: value for name, value in flat.items() if type(value) in (int, float)}, weight))
+            if waits or self._spacing() == 1:
+                self._send()
+        self._write(waits)
 
-    def flush(self, waits: bool = True) -> None:
-        entries = self._entries
-        while entries and (waits or entries[0].means is None or entries[0].means.done()):
-            step, values, means = entries.popleft()
-            for name, mean in ({} if means is None else means.wait()).items():
+    def flush(self) -> None:
+        """On all ranks."""
+        self._send()
+        self._write(waits=True)
+
+    def _send(self) -> None:
+        if self._unsent:
+            rows, self._unsent, self._batches_since_sending = self._unsent, [], 0
+            self._pending.append(PendingMeans(self._group, "run.log", rows))
+
+    def _write(self, waits: bool) -> None:
+        while self._pending and (waits or self._pending[0].done()):
+            self._arrived.extend(self._pending.popleft().wait())
+        while self._entries and (self._arrived or not self._entries[0].is_averaged):
+            step, values, is_averaged = self._entries.popleft()
+            for name, mean in (self._arrived.popleft() if is_averaged else {}).items():
                 # One that is the same on all ranks, such as the epoch, stays as it was.
                 values[name] = values[name] if math.isclose(values[name], mean, rel_tol=1e-14) else mean
             for tracker in self._trackers:
@@ -86,7 +114,11 @@ class Logbook(Watcher):
                     self._notes.once(f"run.log could not write ({error}). Training goes on.")
 
     def batch_wanted(self, loop: Pass) -> None:
-        self.flush(waits=False)
+        self._batches_since_sending += 1
+        if self._unsent and self._batches_since_sending >= self._spacing():
+            self._send()
+        if self._entries:
+            self._write(waits=False)
 
     def pass_ended(self, loop: Pass) -> None:
         if loop.is_finished:

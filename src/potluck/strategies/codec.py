@@ -34,9 +34,10 @@ def piece_bytes(parameter: Tensor, is_embedding: bool) -> int:
 
 
 def residual_bytes(parameter: Tensor) -> int:
-    """What the encoder keeps on the device for a dense gradient."""
+    """What the encoder keeps on the device for a dense gradient: the residual, and the last right factor."""
     rows = len(parameter) if parameter.dim() > 1 else 0
-    return 4 * parameter.numel() if rows and min(rows, parameter.numel() // rows) >= _THINNEST else 0
+    columns = parameter.numel() // max(rows, 1)
+    return 4 * (rows + RANK) * columns if min(rows, columns) >= _THINNEST else 0
 
 
 def compressed_bytes(parameters: Sequence[Tensor], embeddings: set[int]) -> int:

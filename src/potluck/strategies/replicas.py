@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from potluck import wire
-from potluck.data.cursor import Cursor
+from potluck.data.cursor import Cursor, Pass
 from potluck.errors import Notes, PotluckError
 from potluck.group import Group
 from potluck.halt import Halt
@@ -78,6 +78,11 @@ class Replicas:
     def lead(self) -> int:
         """The most steps by which one rank may be ahead of another."""
         return 0 if self._local is None else self._local.lead
+
+    @property
+    def steps_a_meeting(self) -> int:
+        """The same on all ranks."""
+        return 1 if self._local is None else self._local.steps_a_meeting
 
     def knows(self, parameter: Tensor) -> bool:
         return id(parameter) in self._keys
@@ -157,7 +162,9 @@ class Replicas:
             stopwatch.sum_ended()
         return totals, sum(_HEADER.unpack_from(header)[0] for header in self._group.one_a_lane(headers))
 
-    def between_batches(self) -> None:
+    def between_batches(self, loop: Pass) -> None:
+        if self._local is not None and loop.has_trained and loop.length:
+            self._local.progress = loop.batches, loop.length
         if self._norms_method != self._method:
             self._set_batch_norms()
 
@@ -184,7 +191,7 @@ class Replicas:
         local = self._local
         self._listen(lambda key: None, run_backward)
         self._steering.stopwatch.backward_ended(ends_step=True)
-        if new := {key: p for key, p in enumerate(self.parameters) if p.requires_grad and not local.knows(key)}:
+        if new := local.newly_trained(self.parameters):
             groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
             adaptive = {id(p) for group in groups if "betas" in group or "eps" in group for p in group["params"]}
             with self._group.usage.spent_coding():

@@ -20,7 +20,7 @@ class Reunion(Watcher):
         self._replicas.agree("the start of a loader", thorough=False)
 
     def batch_wanted(self, loop: Pass) -> None:
-        self._replicas.between_batches()
+        self._replicas.between_batches(loop)
 
     def pass_ended(self, loop: Pass) -> None:
         if not loop.has_trained:

@@ -14,6 +14,8 @@ _MOST_ROUND_STEPS = 64
 #: A rank may run this far ahead of the slowest, which evens out stalls and long batches.
 _LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
 _SMOOTHING = 0.1
+#: Short steps share a meeting, which costs each rank up to a millisecond. A card holds this many steps' reports.
+_MEETING_SECONDS, _MOST_STEPS_A_MEETING, _SINGLE_STEPS = 0.35, 6, 120
 
 
 class Report(NamedTuple):
@@ -49,6 +51,12 @@ class Cadence:
         """At least a few round trips, since a stack has only one turn under way."""
         for_coding = min(self._shortest_round, _MOST_ROUND_STEPS * self.step)
         return max(ROUND_STEPS * self.step, for_coding, 6 * self._delay)
+
+    def steps_a_meeting(self, steps: int) -> int:
+        """One at first, when shares and `auto` need each step's timings soon."""
+        if steps < _SINGLE_STEPS or not self.step:
+            return 1
+        return min(max(int(_MEETING_SECONDS / self.step), 1), _MOST_STEPS_A_MEETING)
 
     def lead(self, steps: int) -> int:
         """Steps until a step's meeting is waited for. Few at first, when shares and `auto` need the timings."""

@@ -34,7 +34,7 @@ _STAGED = 1 / 8
 #: A higher rank costs much to find, and gains little.
 _MOST_RANK = 128
 #: On a CPU the rank also follows the time there is: these many values times rank a second, down to a floor.
-_CPU_RATE, _LEAST_CPU_RANK = 1.5e9, 48
+_CPU_RATE, _LEAST_CPU_RANK = 1e9, 16
 
 
 class Exchange:
@@ -45,6 +45,8 @@ class Exchange:
         self.samples = 0.0
         #: Stacks merged so far.
         self.merges = 0
+        #: On a member, about the longest that recent turns have waited for their answers.
+        self.turn_seconds = 0.0
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._inbox: deque[tuple[int, Any]] = deque()
         self.channel = BulkChannel(group, rate, functools.partial(_deliver, self._inbox, self._events))
@@ -57,6 +59,7 @@ class Exchange:
         self._received: defaultdict[int, dict[int, Any]] = defaultdict(dict)
         self._to_merge: deque[tuple[int, Callable[[], Tensor]]] = deque()
         self._talking: set[int] = set()
+        self._began: dict[int, float] = {}
         self._jobs = self._staged = self._turns = 0
         self._is_open = self._answers = self._is_flushing = False
         self._planned_bits = 0.0
@@ -93,6 +96,7 @@ class Exchange:
         if self._group.rank == 0 or not self._idle:
             return False
         index = self._idle.popleft()
+        self._began[index] = time.perf_counter()
         stack, samples, codec = self.stacks[index], self.samples, self._codec_for(index, seconds)
 
         def send() -> None:
@@ -106,7 +110,7 @@ class Exchange:
     def poll(self) -> None:
         """Deal with all that has arrived."""
         while not self._events.empty():
-            self._handle(self._events.get())
+            self._handle(*(self._events.get() for _ in range(self._events.qsize())))
 
     def stop(self) -> None:
         """Start nothing more. A change that gets no answer was never taken out of the weights, so it is not lost."""
@@ -145,9 +149,10 @@ class Exchange:
         self._turns, self._planned_bits = self._turns + 1, self._planned_bits + codec.encoded_bits(stack.shape)
         return codec
 
-    def _handle(self, event: Callable[[], object]) -> None:
+    def _handle(self, *events: Callable[[], object]) -> None:
         with self._group.usage.spent_coding(), on_the_host():
-            event()
+            for event in events:
+                event()
             while self._inbox:
                 self._hear(*self._inbox.popleft())
             while self._to_merge and self._staged <= _STAGED * self._budget.values:
@@ -166,6 +171,7 @@ class Exchange:
             self._answer_if_complete(message[0])
         else:
             index, change, *factors = message
+            self.turn_seconds = max(0.95 * self.turn_seconds, time.perf_counter() - self._began[index])
             stack, reply = self.stacks[index], Reply(Change(*change), *factors)
             self._to_merge.append((index, functools.partial(merging.accept, stack, self._sent.pop(index), reply)))
 
@@ -201,7 +207,7 @@ class Exchange:
             if (update := result()) is not None:
                 started = time.perf_counter()
                 stack.add_to_weights(update)
-                self._note_cost(index, started, 1.0 if stack.suits_a_thread else _CODING_USE)
+                self._note_cost(index, started, _CODING_USE)
                 self._idle.extend([index] if self._group.rank else [])
                 self.merges += 1
 
@@ -221,11 +227,11 @@ class Exchange:
                 raise self._loss
             events.append(self._events.get())
 
-        self._handle(lambda: None)
+        self._handle()
         while not is_done():
             events: list[Callable[[], object]] = []
             Pending(SimpleNamespace(wait=wait), self._group.usage).wait()
-            self._handle(events[0])
+            self._handle(*events)
 
 
 def _deliver(inbox: deque[tuple[int, Any]], events: "queue.SimpleQueue[Any]", peer: int, message: Any) -> None:

@@ -4,11 +4,13 @@ import struct
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
+from torch import Tensor
+
 from potluck.connect import at_clean_end, duplicate
-from potluck.errors import PoolEndedError
+from potluck.errors import PoolEndedError, PotluckError
 from potluck.group import Group, Meeting
 from potluck.halt import Halt
 from potluck.hardware.memory import on_the_host
@@ -18,16 +20,20 @@ from potluck.strategies.local.cadence import Cadence, Report
 from potluck.strategies.local.exchange import Exchange
 from potluck.strategies.local.stacks import Trained, stacks_of
 
-_REPORT = struct.Struct("<ff??")
+_REPORT, _AGREEMENT = struct.Struct("<ff??"), struct.Struct("<Q?")
 
 
 @dataclass
-class _Step:
-    #: The step at which all ranks act on it.
+class _Steps:
+    """Those that share a meeting."""
+
+    #: The step at which all ranks act on them.
     due: int
     meeting: Meeting
-    reports: Sequence[Report] = ()
-    headers: Sequence[bytes] = ()
+    count: int
+    #: For each step, every rank's.
+    reports: list[list[Report]] = field(default_factory=list)
+    headers: list[list[bytes]] = field(default_factory=list)
 
 
 class LocalSync:
@@ -37,6 +43,8 @@ class LocalSync:
         self.is_apart = self.has_unsent = False
         #: All that this rank has trained on under local sync.
         self.samples = 0.0
+        #: The batches done and in all in the loader's loop, at whose end the ranks agree.
+        self.progress: tuple[int, int] | None = None
         self._group = group
         self._link = link
         self._hear = hear
@@ -44,8 +52,9 @@ class LocalSync:
         self._cadence = Cadence(link)
         self._exchange = Exchange(duplicate(group), link.star_rate(group.size))
         self._keys: set[int] = set()
-        self._unread: deque[_Step] = deque()
-        self._read: deque[_Step] = deque()
+        self._unsent: list[bytes] = []
+        self._unread: deque[_Steps] = deque()
+        self._read: deque[_Steps] = deque()
         self._recent_samples: deque[float] = deque(maxlen=forecast.ROUND_STEPS)
         self._steps = self._flushed_at = self._merges_then = 0
         self._credit = self._worked = self._mark = 0.0
@@ -57,8 +66,15 @@ class LocalSync:
         """The steps after which all ranks have surely got past this one."""
         return self._cadence.lead(self._steps)
 
-    def knows(self, key: int) -> bool:
-        return key in self._keys
+    @property
+    def steps_a_meeting(self) -> int:
+        return self._cadence.steps_a_meeting(self._steps)
+
+    def newly_trained(self, parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Those that have yet to be adopted, by key."""
+        if len(self._keys) == len(parameters):
+            return {}
+        return {key: p for key, p in enumerate(parameters) if key not in self._keys and p.requires_grad}
 
     def adopt(self, weights: dict[int, Trained]) -> None:
         """Before their first update, while they are the same on all ranks."""
@@ -79,11 +95,14 @@ class LocalSync:
         self.samples, exchange.samples = self.samples + weight, fmean(self._recent_samples)
         asks = bool(halt.asked or halt.regroup_asked)
         report = Report(seconds, exchange.shortest_round, asks, asks or self._others_ask_to_stop)
-        meeting = self._group.begin("run.backward", _REPORT.pack(*report) + header)
-        self._unread.append(_Step(self._steps + self.lead, meeting))
-        self._hear_despite_loss(report.is_ready_to_stop)
+        self._unsent.append(_REPORT.pack(*report) + header)
+        if len(self._unsent) >= self.steps_a_meeting:
+            meeting = self._group.begin("run.backward", b"".join(self._unsent))
+            self._unread.append(_Steps(self._steps + self.lead, meeting, len(self._unsent)))
+            self._unsent.clear()
+            self._hear_despite_loss(report.is_ready_to_stop)
         exchange.poll()
-        if self._cadence.step:
+        if self._cadence.step and not self._is_late():
             turns = len(exchange.stacks) * self._cadence.step / self._cadence.round_seconds
             self._credit = min(self._credit, 1 + turns) + turns
             while self._credit >= 1 and exchange.send_next(self._cadence.round_seconds):
@@ -96,10 +115,17 @@ class LocalSync:
         # Without a flush, passes that are shorter than a turn would never merge anything.
         is_behind = rounds < 1 and self._steps - self._flushed_at >= 2 * forecast.ROUND_STEPS
         is_cheap = 50 * (exchange.seconds_for(8) + 4 * self._link.delay) < self._worked
-        meeting = self._group.begin(label, bytes([is_behind or is_cheap]))
+        meeting = self._group.begin(label, _AGREEMENT.pack(self._steps, is_behind or is_cheap))
+        # Only timings are dropped: a wish to stop is repeated with each step.
+        self._unsent.clear()
         exchange.stop()
         self._hear_steps(until=None)
-        _, (host_wants_flush,) = meeting.wait()[0]
+        steps, (host_wants_flush, *_) = zip(*(_AGREEMENT.unpack(card) for _, card in meeting.wait()), strict=True)
+        if len(set(steps)) > 1:
+            raise PotluckError(
+                f"the ranks reached {label} after different numbers of steps ({', '.join(map(str, steps))}). "
+                "Every rank must call run.backward equally often: decide when to stop or skip from a `run.mean` value."
+            )
         exchange.drain()
         if thorough or host_wants_flush:
             self._unpark()
@@ -110,7 +136,14 @@ class LocalSync:
         with self._group.usage.spent_coding(), on_the_host():
             for stack in exchange.stacks:
                 stack.park()
-        self.is_apart = False
+        self.is_apart, self.progress = False, None
+
+    def _is_late(self) -> bool:
+        """Whether the end of the loop would have to wait for a turn that starts now. Most of a loop never is."""
+        if self.progress is None:
+            return False
+        done, length = self.progress
+        return length - done - 1 < min(self._exchange.turn_seconds / self._cadence.step, length // 10)
 
     def _unpark(self) -> None:
         with self._group.usage.spent_coding(), on_the_host():
@@ -132,28 +165,31 @@ class LocalSync:
             usage.on_loss = on_loss
 
     def _hear_due(self, is_ready_to_stop: bool) -> None:
-        # A rank that knows of a wish to stop waits for each step's meeting. So the first step at which all know of it
+        # A rank that knows of a wish to stop waits for each meeting. So the first one at which all know of it
         # is found by all at once, however far apart they were.
         while self._unread and (is_ready_to_stop or self._unread[0].meeting.done()):
             self._read_next()
-        all_are_ready = is_ready_to_stop and all(report.is_ready_to_stop for report in self._read[-1].reports)
+        all_are_ready = is_ready_to_stop and all(report.is_ready_to_stop for report in self._read[-1].reports[-1])
         self._hear_steps(until=None if all_are_ready else self._steps)
 
     def _hear_steps(self, until: int | None) -> None:
         while (steps := self._read or self._unread) and (until is None or steps[0].due <= until):
             if not self._read:
                 self._read_next()
-            step = self._read.popleft()
-            self._cadence.hear(step.reports)
-            self._hear(list(step.headers))
+            heard = self._read.popleft()
+            for reports, headers in zip(heard.reports, heard.headers, strict=True):
+                self._cadence.hear(reports)
+                self._hear(headers)
 
     def _read_next(self) -> None:
-        step = self._unread.popleft()
-        cards = [card for _, card in step.meeting.wait()]
-        step.reports = [Report(*_REPORT.unpack_from(card)) for card in cards]
-        step.headers = [card[_REPORT.size :] for card in cards]
-        self._read.append(step)
-        self._others_ask_to_stop = any(report.asks_to_stop for report in step.reports)
+        steps = self._unread.popleft()
+        cards = [card for _, card in steps.meeting.wait()]
+        size = len(cards[0]) // steps.count
+        for start in range(0, len(cards[0]), size):
+            steps.reports.append([Report(*_REPORT.unpack_from(card, start)) for card in cards])
+            steps.headers.append([card[start + _REPORT.size : start + size] for card in cards])
+        self._read.append(steps)
+        self._others_ask_to_stop = any(report.asks_to_stop for report in steps.reports[-1])
 
     def _working_time(self) -> float:
         usage = self._group.usage

@@ -15,6 +15,7 @@ _STACKS = 12
 #: A matrix with a shorter side goes with the vectors, which lie end to end in rows of `_ROW` values.
 _THINNEST, _ROW = 4, 128
 _MANY_ROWS = 1024
+_TILE = 1 << 17
 
 
 class Trained(NamedTuple):
@@ -110,19 +111,29 @@ class Stack:
     def park(self) -> None:
         """Show the agreed values, and set this rank's change aside."""
         if self._shown is None:
-            change, views = self._read().sub_(self.agreed), [block.view() for block in self._blocks]
-            torch._foreach_copy_(views, self._cut(self.agreed, views))
             self._shown = _sample(self.agreed).clone()
-            self.agreed.copy_(change)
+            for own, agreed in self._tiles():
+                change = own - agreed
+                own.copy_(agreed)
+                agreed.copy_(change)
 
     def unpark(self, unless_replaced: bool) -> None:
         """The script may have changed the weights meanwhile, alike on all ranks."""
         if self._shown is not None:
-            shown = self._read()
-            if not unless_replaced or torch.equal(_sample(shown), self._shown):
-                self.add_to_weights(self.agreed)
-            self.agreed.copy_(shown)
+            if unless_replaced and not torch.equal(_sample(self._read()), self._shown):
+                self.agreed.zero_()
+            for shown, change in self._tiles():
+                own = shown + change
+                change.copy_(shown)
+                shown.copy_(own)
             self._shown = None
+
+    def _tiles(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The weights beside their places in `agreed`. On a CPU, in parts that stay in its cache."""
+        views = [block.view() for block in self._blocks]
+        for own, agreed in zip(views, self._cut(self.agreed, views), strict=True):
+            count = math.ceil(own.numel() / _TILE) if own.is_cpu else 1
+            yield from zip(own.chunk(count), agreed.chunk(count), strict=True)
 
     def _read(self) -> Tensor:
         views = [block.view() for block in self._blocks]
