@@ -21,7 +21,7 @@ HALF = 0.55
 def mean_of_seeds(args: argparse.Namespace, options: list[str], steps: int, pace: float) -> dict[str, float]:
     def figures_for(seed: int) -> dict[str, float]:
         script = WORKLOAD, args.model, args.train, args.test, args.lr, steps, seed, pace
-        command = [sys.executable, "-m", "potluck", "launch", "--precision", "bf16", *options, *map(str, script)]
+        command = [sys.executable, "-m", "potluck", "launch", "--precision", "auto", *options, *map(str, script)]
         line = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1]
         print(*options, f"{steps} steps, seed {seed}: {line}", file=sys.stderr, flush=True)
         return json.loads(line)

@@ -55,7 +55,7 @@ def _compare(homes: Homes, args: argparse.Namespace, script: list[object]) -> No
         values = []
         for seed in args.seeds:
             command, start = [*script, *args.rest, "--seed", seed], time.monotonic()
-            options = ["--precision", "bf16"]
+            options = ["--precision", "auto"]
             if sync == "alone":
                 line = homes.alone(command, options)
             else:

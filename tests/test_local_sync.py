@@ -145,12 +145,15 @@ def test_merge_factors():
     assert sum(merge_factors([1] * 8, is_adaptive=True)) == pytest.approx(1.5)
 
 
-@pytest.mark.parametrize(("step", "coding", "seconds"), [(0.1, 0, 1.6), (0.1, 3, 3), (0.1, 100, 6.4), (0.001, 0, 0.24)])
-def test_a_round_is_16_steps_unless_coding_or_the_round_trip_needs_longer(step, coding, seconds):
+@pytest.mark.parametrize(
+    ("step", "link", "coding", "seconds"),
+    [(0.1, 9, 0, 1.6), (0.1, 0.7, 0, 0.7), (2, 0.7, 0, 4), (0.1, 0, 3, 3), (0.1, 9, 100, 6.4), (0.001, 9, 0, 0.24)],
+)
+def test_a_round_is_2_to_16_steps_unless_coding_or_the_round_trip_needs_longer(step, link, coding, seconds):
     cadence = Cadence(LinkSpeed(0.04, 1e6))
     for number in range(100):
         cadence.hear([Report(step / 2, coding, False, False), Report(step if number else 5, 0, False, False)])
-    assert cadence.round_seconds == pytest.approx(seconds, rel=0.03)
+    assert cadence.round_seconds(link) == pytest.approx(seconds, rel=0.03)
 
 
 def test_the_rate_follows_a_link_that_slows_and_recovers():

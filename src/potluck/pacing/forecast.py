@@ -7,7 +7,7 @@ from typing import NamedTuple
 from potluck.errors import as_time
 from potluck.pacing.probe import LinkSpeed
 
-#: Steps in a round of local sync, in which every weight has one turn.
+#: Steps in a round of local sync, in which every weight has one turn, if the link is thin.
 ROUND_STEPS = 16
 #: A flush makes up what a job has sent to this many bits a weight. With less, a short job would lose its training.
 LEAST_BITS = 0.25

@@ -19,6 +19,10 @@ class Budget:
         self._vector_bits = sum(DENSE_BITS * stack.shape.numel() for stack in stacks if stack.kind == "vectors")
         self._bits_a_rank = sum(_of_rank(s, 2, 0).encoded_bits(s.shape) / 2 for s in stacks if s.kind != "vectors")
 
+    def bits_for(self, rank: int) -> float:
+        """For all stacks at that rank, or for every value if that is less."""
+        return min(self._vector_bits + rank * self._bits_a_rank, DENSE_BITS * self.values)
+
     def codec_for(self, stack: Stack, bits: float, most_rank: int, turn: int) -> Codec:
         """`bits` is for all stacks together."""
         each = bits / self.values

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from potluck.pacing.forecast import ROUND_STEPS
 from potluck.pacing.probe import LinkSpeed
 
-#: Costly coding may stretch a round to this many steps.
-_MOST_ROUND_STEPS = 64
+#: A roomy link shortens a round to this many steps, which ALBERT needs. Costly coding may stretch it to that many.
+_LEAST_ROUND_STEPS, _MOST_ROUND_STEPS = 2, 64
 #: A rank may run this far ahead of the slowest, which evens out stalls and long batches.
 _LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
 _SMOOTHING = 0.1
@@ -46,11 +46,11 @@ class Cadence:
             seconds = min(max(report.step for report in reports), 3 * self.step or float("inf"))
             self.step += max(_SMOOTHING, 2 / (1 + self._heard)) * (seconds - self.step)
 
-    @property
-    def round_seconds(self) -> float:
+    def round_seconds(self, for_link: float) -> float:
         """At least a few round trips, since a stack has only one turn under way."""
         for_coding = min(self._shortest_round, _MOST_ROUND_STEPS * self.step)
-        return max(ROUND_STEPS * self.step, for_coding, 6 * self._delay)
+        for_link = min(for_link, ROUND_STEPS * self.step)
+        return max(_LEAST_ROUND_STEPS * self.step, for_link, for_coding, 6 * self._delay)
 
     def steps_a_meeting(self, steps: int) -> int:
         """One at first, when shares and `auto` need each step's timings soon."""

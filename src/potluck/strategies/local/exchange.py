@@ -21,6 +21,7 @@ from potluck.bulk import BulkChannel
 from potluck.errors import PeerLostError, PotluckError
 from potluck.group import Group, Pending
 from potluck.hardware.memory import on_the_host
+from potluck.pacing.forecast import ROUND_STEPS
 from potluck.strategies.local import merging
 from potluck.strategies.local.budget import Budget
 from potluck.strategies.local.codecs import Codec
@@ -35,6 +36,8 @@ _STAGED = 1 / 8
 _MOST_RANK = 128
 #: On a CPU the rank also follows the time there is: these many values times rank a second, down to a floor.
 _CPU_RATE, _LEAST_CPU_RANK = 1e9, 16
+#: About what a round's coding costs a CPU for each value.
+_CPU_SECONDS = 1.5e-8
 
 
 class Exchange:
@@ -45,6 +48,8 @@ class Exchange:
         self.samples = 0.0
         #: Stacks merged so far.
         self.merges = 0
+        #: The slowest rank's seconds a step; 0 until it is known.
+        self.step = 0.0
         #: On a member, about the longest that recent turns have waited for their answers.
         self.turn_seconds = 0.0
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -75,6 +80,11 @@ class Exchange:
     def shortest_round(self) -> float:
         """Seconds, if coding is to stay within its part of the time."""
         return sum(list(self._costs.values()))
+
+    @property
+    def link_seconds(self) -> float:
+        """In which the link carries the greater part of every change."""
+        return self._budget.bits_for(_MOST_RANK) / 8 / self.channel.rate
 
     def seconds_for(self, bits_a_value: float) -> float:
         return bits_a_value * self._budget.values / 8 / self.channel.rate
@@ -194,12 +204,15 @@ class Exchange:
         """A merge's result is added to the weights."""
         stack = self.stacks[index]
         staged = stack.shape.numel() * merges
+        # A thread's result waits for the next step, so it is used only where coding would hold the steps up.
+        is_cheap = _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
+        in_a_thread = stack.suits_a_thread and not is_cheap
 
         def timed() -> Tensor | None:
             started = time.perf_counter()
             with torch.no_grad(), torch.autocast(stack.agreed.device.type, enabled=False), on_the_host():
                 update = work()
-            self._note_cost((index, merges), started, _BACKGROUND_USE if stack.suits_a_thread else _CODING_USE)
+            self._note_cost((index, merges), started, _BACKGROUND_USE if in_a_thread else _CODING_USE)
             return update
 
         def finish(result: Callable[[], Tensor | None]) -> None:
@@ -212,7 +225,7 @@ class Exchange:
                 self.merges += 1
 
         self._jobs, self._staged = self._jobs + 1, self._staged + staged
-        if stack.suits_a_thread:
+        if in_a_thread:
             self._worker.submit(timed).add_done_callback(lambda job: self._events.put(lambda: finish(job.result)))
         else:
             finish(timed)

@@ -101,11 +101,13 @@ class LocalSync:
             self._unread.append(_Steps(self._steps + self.lead, meeting, len(self._unsent)))
             self._unsent.clear()
             self._hear_despite_loss(report.is_ready_to_stop)
+        exchange.step = self._cadence.step
         exchange.poll()
         if self._cadence.step and not self._is_late():
-            turns = len(exchange.stacks) * self._cadence.step / self._cadence.round_seconds
+            round_seconds = self._round_seconds
+            turns = len(exchange.stacks) * self._cadence.step / round_seconds
             self._credit = min(self._credit, 1 + turns) + turns
-            while self._credit >= 1 and exchange.send_next(self._cadence.round_seconds):
+            while self._credit >= 1 and exchange.send_next(round_seconds):
                 self._credit -= 1
 
     def agree(self, label: str, thorough: bool) -> None:
@@ -130,13 +132,17 @@ class LocalSync:
         if thorough or host_wants_flush:
             self._unpark()
             least = exchange.seconds_for(forecast.LEAST_BITS - exchange.bits_a_value)
-            exchange.flush(max(forecast.flush_seconds(self._worked, self._cadence.round_seconds), least))
+            exchange.flush(max(forecast.flush_seconds(self._worked, self._round_seconds), least))
             self._flushed_at, self._merges_then, self._worked = self._steps, exchange.merges, 0.0
             self.has_unsent = not thorough
         with self._group.usage.spent_coding(), on_the_host():
             for stack in exchange.stacks:
                 stack.park()
         self.is_apart, self.progress = False, None
+
+    @property
+    def _round_seconds(self) -> float:
+        return self._cadence.round_seconds(self._exchange.link_seconds)
 
     def _is_late(self) -> bool:
         """Whether the end of the loop would have to wait for a turn that starts now. Most of a loop never is."""
