@@ -175,7 +175,8 @@ def test_it_learns_through_a_link_too_thin_for_the_weights_and_the_host_sends_ea
     link = f"{ranks - 1}mbit,20ms"
     accuracy, (host, *members) = json.loads(launch(shell, source, "--link", link, ranks=ranks).succeeds().out)
     assert accuracy > 0.9
-    assert host == pytest.approx(sum(members), rel=0.5)
+    # Passing on the others' messages would take three times as much. Changes at a loop's end may get no answer.
+    assert 0 < host < 1.5 * sum(members)
 
 
 def test_a_weight_that_thaws_and_a_loop_without_a_loader(shell):

@@ -156,6 +156,14 @@ def test_a_round_is_2_to_16_steps_unless_coding_or_the_round_trip_needs_longer(s
     assert cadence.round_seconds(link) == pytest.approx(seconds, rel=0.03)
 
 
+def test_a_slow_first_step_never_sizes_a_message():
+    cadence = Cadence(LinkSpeed(0.04, 1e6))
+    for seconds in [5, 0.1, 0.1, 0.1]:
+        cadence.hear([Report(seconds, 0, False, False)])
+        assert cadence.step <= 0.1
+    assert cadence.step == 0.1
+
+
 def test_the_rate_follows_a_link_that_slows_and_recovers():
     throttle, queued, rates = Throttle(1e6), 0.0, []
     for real in [1e6] * 50 + [3e5] * 200 + [1e6] * 100:

@@ -35,6 +35,8 @@ _EXACT_ALLOWANCE, _COMPRESSED_ALLOWANCE, _LOCAL_ALLOWANCE = (0.1, 0.05), (0.01, 
 _LIGHT_ALLOWANCE = 0.03, 0.005
 #: Under local sync, while the loop's body has not waited for the others, a loss can only show between epochs.
 _RARE_ALLOWANCE = 0.001, 0.0
+#: A body that has just waited has spent a round trip anyway, and is likely to wait again.
+_WAITING_ALLOWANCE = 0.01, 0.02
 #: Under local sync a full snapshot that takes longer than this always waits for its allowance, even the first.
 _CHEAP_SECONDS, _SECONDS_A_BYTE = 0.05, 2e-9
 #: A script may make several Runs, and each has a folder of its own.
@@ -71,6 +73,7 @@ class Rescuer(Watcher):
         self._full_seconds: float | None = None
         self._has_reported = self._body_waits = False
         self._meetings: int | None = None
+        self._has_just_waited = True
         self._group.usage.on_loss = lifeline.on_loss = self.hand_over
         if place.generation and not checkpoint_dir and archive.load(self._folder, "potluck.Run()'s state", True):
             table.notes.once(f"going on from step {stepper.step}, epoch {table.course.epoch}.")
@@ -82,7 +85,9 @@ class Rescuer(Watcher):
         if self._group.rank == 0 and not self._has_reported:
             self._has_reported = True
             lifeline.tell(lifeline.TRAINING, lifeline.RESUMABLE * can_resume)
-        self._body_waits |= self._meetings not in (None, self._group.usage.meetings)
+        if self._meetings is not None:
+            self._has_just_waited = self._meetings != self._group.usage.meetings
+            self._body_waits |= self._has_just_waited
         self._meetings = self._group.usage.meetings
         self._halt.notice_regroup(self._group.rank, self._group.size)
         self._halt.can_put_off_loss = can_resume and self._takes_snapshots()
@@ -124,6 +129,7 @@ class Rescuer(Watcher):
         allowance = _EXACT_ALLOWANCE if self._replicas.is_exact else _COMPRESSED_ALLOWANCE
         if self._replicas.steps_apart:
             allowance = _LOCAL_ALLOWANCE if self._body_waits else _RARE_ALLOWANCE
+            allowance = _WAITING_ALLOWANCE if self._has_just_waited else allowance
         return _next_due(self._full_at, self._full_seconds or 0.0, allowance)
 
     def _is_snapshot_due(self, must_be_full: bool) -> bool:

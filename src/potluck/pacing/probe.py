@@ -32,11 +32,12 @@ def probe_link(group: Group, largest: int) -> LinkSpeed:
     group.meet(_LABEL)
     short = min((_time_swap(group, 1) for _ in range(2)), key=max)
     # Beyond two ranks, a message may pass through the host.
-    size, delay = _FIRST_BYTES, min(short) / 2 * min(group.size - 1, 2)
+    delay = min(short) / 2 * min(group.size - 1, 2)
+    size = first = _FIRST_BYTES // (group.size - 1)
     while True:
         seconds = max(max(_time_swap(group, size)) - max(short), 1e-5)
         # Only the longest counts, since a link may let a short burst through at any speed.
-        if size >= min(largest, _MOST_BYTES) or seconds >= _ENOUGH_SECONDS * (1 if size > _FIRST_BYTES else 6):
+        if size >= min(largest, _MOST_BYTES) or seconds >= _ENOUGH_SECONDS * (1 if size > first else 6):
             return LinkSpeed(delay, size / seconds / (group.size - 1))
         size = min(int(size * min(max(1.25 * _ENOUGH_SECONDS / seconds, 2), 16)), max(largest, 2 * size), _MOST_BYTES)
 

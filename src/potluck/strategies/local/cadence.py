@@ -13,7 +13,7 @@ from potluck.pacing.probe import LinkSpeed
 _LEAST_ROUND_STEPS, _MOST_ROUND_STEPS = 2, 64
 #: A rank may run this far ahead of the slowest, which evens out stalls and long batches.
 _LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
-_SMOOTHING = 0.1
+_SMOOTHING, _FIRST_STEPS = 0.1, 3
 #: Short steps share a meeting, which costs each rank up to a millisecond. A card holds this many steps' reports.
 _MEETING_SECONDS, _MOST_STEPS_A_MEETING, _SINGLE_STEPS = 0.35, 6, 120
 
@@ -36,15 +36,21 @@ class Cadence:
         self.step = 0.0
         self._delay = link.delay
         self._heard = 0
+        self._first_steps: list[float] = []
         self._shortest_round = 0.0
 
     def hear(self, reports: Sequence[Report]) -> None:
         self._shortest_round = max(report.shortest_round for report in reports)
-        if all(report.step for report in reports):
+        if not all(report.step for report in reports):
+            return
+        # A step that seems too long floods the link. So the slow first ones are left out, and a stall is capped.
+        seconds = max(report.step for report in reports)
+        if self.step:
             self._heard += 1
-            # Capped, so that one stall does not flood the link; and quick to forget the first steps, which are slow.
-            seconds = min(max(report.step for report in reports), 3 * self.step or float("inf"))
-            self.step += max(_SMOOTHING, 2 / (1 + self._heard)) * (seconds - self.step)
+            self.step += max(_SMOOTHING, 1 / (1 + self._heard)) * (min(seconds, 3 * self.step) - self.step)
+        else:
+            self._first_steps.append(seconds)
+            self.step = min(self._first_steps) if len(self._first_steps) >= _FIRST_STEPS else 0.0
 
     def round_seconds(self, for_link: float) -> float:
         """At least a few round trips, since a stack has only one turn under way."""
