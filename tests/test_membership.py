@@ -144,7 +144,8 @@ def test_machines_that_are_lost_before_the_first_step_and_under_local_sync(shell
     host.wait_for("step 1")
     joiner = shell.join(invite, TRAINEE)
     wait_until(lambda: Path("size").read_text() == "2")
-    host.wait_for(f"step {len(steps_in(host)) + 3}")
+    # Early in an epoch, since its last step is not finished until the ranks have agreed.
+    host.wait_for(f"step {(len(steps_in(host)) + 6) // 5 * 5 + 1} ")
     joiner.kill()
     host.wait_for("The others go on", 2)
     Path("go").touch()
