@@ -38,6 +38,8 @@ _MOST_RANK = 128
 _CPU_RATE, _LEAST_CPU_RANK = 1e9, 16
 #: About what a round's coding costs a CPU for each value.
 _CPU_SECONDS = 1.5e-8
+#: Where the steps keep a CPU busy, each byte sent takes time from them. A round then stays within this rank, or bits.
+_BUSY_CPU_RANK, _BUSY_CPU_BITS = 32, 2e6
 
 
 class Exchange:
@@ -148,14 +150,21 @@ class Exchange:
         self.drain()
         self._is_flushing = False
 
+    @property
+    def _steps_outweigh_coding(self) -> bool:
+        """If a CPU does the coding."""
+        return _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
+
     def _codec_for(self, index: int, seconds: float) -> Codec:
         # Compression does better or worse than planned, most of all on embeddings.
         sent = 8 * min(self.channel.sent.values())
         thrift = min(max(self._planned_bits / sent, 0.5), 1.5) if self._turns > 2 * len(self.stacks) and sent else 1.0
-        stack, most_rank = self.stacks[index], _MOST_RANK
+        stack, most_rank, bits = self.stacks[index], _MOST_RANK, 8 * self.channel.rate * seconds * thrift
         if stack.agreed.is_cpu:
             most_rank = min(max(int(_CPU_RATE * seconds / self._budget.values), _LEAST_CPU_RANK), most_rank)
-        codec = self._budget.codec_for(stack, 8 * self.channel.rate * seconds * thrift, most_rank, 101 * self._turns)
+            if self._steps_outweigh_coding and not self._is_flushing:
+                bits = min(bits, max(self._budget.bits_for(_BUSY_CPU_RANK), _BUSY_CPU_BITS))
+        codec = self._budget.codec_for(stack, bits, most_rank, 101 * self._turns)
         self._turns, self._planned_bits = self._turns + 1, self._planned_bits + codec.encoded_bits(stack.shape)
         return codec
 
@@ -205,8 +214,7 @@ class Exchange:
         stack = self.stacks[index]
         staged = stack.shape.numel() * merges
         # A thread's result waits for the next step, so it is used only where coding would hold the steps up.
-        is_cheap = _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
-        in_a_thread = stack.suits_a_thread and not is_cheap
+        in_a_thread = stack.suits_a_thread and not self._steps_outweigh_coding
 
         def timed() -> Tensor | None:
             started = time.perf_counter()
