@@ -16,6 +16,7 @@ WORKLOAD = Path(__file__).resolve().parent / "workloads" / "fine_tune.py"
 BITS, ROUND_TRIP = 0.01, "80ms"
 #: Half of the batch takes this part of the pace.
 HALF = 0.55
+GPU_PACE = 0.1
 
 
 def mean_of_seeds(args: argparse.Namespace, options: list[str], steps: int, pace: float) -> dict[str, float]:
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=626)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--at-once", type=int, default=1, help="seeds to run at the same time")
-    parser.add_argument("--pace", type=float, default=0.1, help="seconds for a whole batch on one device")
+    parser.add_argument("--pace", type=float, default=GPU_PACE, help="seconds for a whole batch on one device")
     args = parser.parse_args()
     exact = mean_of_seeds(args, [], args.steps, 0)
     link = f"{BITS * exact['changing'] / (HALF * args.pace) / 1000:.0f}kbit,{ROUND_TRIP}"
@@ -46,8 +47,8 @@ def main() -> None:
     alone = mean_of_seeds(args, [], round(pool["seconds"] / args.pace), 0)
     print(
         f"{args.model}, {args.steps} steps, {link}: exact {exact['score']:.4f}; pool {pool['score']:.4f} in "
-        f"{pool['seconds']:.1f} s, waiting {pool['waiting']:.1%}, {pool['bits'] / exact['changing']:.4f} bit a weight "
-        f"and step; one device in that time {alone['score']:.4f}"
+        f"{pool['seconds'] * GPU_PACE / args.pace:.1f} s at a GPU's pace, waiting {pool['waiting']:.1%}, "
+        f"{pool['bits'] / exact['changing']:.4f} bit a weight and step; one device in that time {alone['score']:.4f}"
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from potluck.pacing.forecast import ROUND_STEPS
 from potluck.pacing.probe import LinkSpeed
 
-#: A roomy link shortens a round to this many steps, which ALBERT needs. Costly coding may stretch it to that many.
+#: A roomy link shortens a round to this many steps, to stay near exact. Costly coding may stretch it to that many.
 _LEAST_ROUND_STEPS, _MOST_ROUND_STEPS = 2, 64
 #: A rank may run this far ahead of the slowest, which evens out stalls and long batches.
 _LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
