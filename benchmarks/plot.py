@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from accuracy import GPU_PACE
 from matplotlib import pyplot
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PACE = 0.1
 #: The model and its steps; exact sync's accuracy; the pool's, and its seconds; and one machine's in that time.
 ROW = re.compile(r"^\| (\w+)[^|]* \| (\d+) \| ([\d.]+)% \| ([\d.]+)% \| ([\d.]+) s \| ([\d.]+)% \|", re.MULTILINE)
 
@@ -15,7 +15,7 @@ pool, alone = defaultdict(list), defaultdict(list)
 for model, *figures in ROW.findall((DOCS / "benchmarks.md").read_text(encoding="utf-8")):
     steps, exact, pooled, seconds, in_that_time = map(float, figures)
     pool[model].append((seconds, pooled))
-    alone[model] += [(seconds, in_that_time), (PACE * steps, exact)]
+    alone[model] += [(seconds, in_that_time), (GPU_PACE * steps, exact)]
 
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "potluck"})
 figure, panels = pyplot.subplots(1, len(pool), figsize=(8, 3), sharey=True, squeeze=False, layout="constrained")

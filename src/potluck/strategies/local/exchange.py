@@ -152,7 +152,7 @@ class Exchange:
 
     @property
     def _steps_outweigh_coding(self) -> bool:
-        """If a CPU does the coding."""
+        """Whether a round's coding on a CPU would be cheap beside its steps."""
         return _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
 
     def _codec_for(self, index: int, seconds: float) -> Codec:
