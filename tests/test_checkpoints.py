@@ -92,6 +92,15 @@ def test_format_1_still_resumes():
     torch.testing.assert_close(resumed, weights, atol=1e-4, rtol=0)
 
 
+def test_format_1_still_resumes_in_the_middle_of_a_step():
+    """Written by commit 7922331, with two of a step's three batches accumulated. Never write it again."""
+    shutil.copytree(TESTS / "formats" / "1-mid-accumulation", "saved")
+    weights, steps, backwards = resuming.script(potluck.Run(accumulate=3), resuming.shuffled, dropout=0)
+    resumed, *counts = resuming.script(potluck.Run(accumulate=3), resuming.shuffled, seed=1, load="saved", dropout=0)
+    assert counts == [steps, backwards - 6]
+    torch.testing.assert_close(resumed, weights, atol=1e-4, rtol=0)
+
+
 def test_code_is_refused_at_prepare_and_named():
     with pytest.raises(potluck.PotluckError, match="cannot save object 0/rule: it is a function"):
         potluck.Run(checkpoint_dir="saved").prepare(Holder({"rule": lambda: 0}))

@@ -74,6 +74,20 @@ def test_one_process_gives_lightnings_own_result(scenarios):
         assert_like_one_process(function, {function.__name__: function(PotluckStrategy)})
 
 
+def test_a_stored_checkpoint_still_resumes_at_its_batch(scenarios):
+    """Written by commit 7922331, two batches into the second epoch. Never write it again."""
+    from potluck.lightning import PotluckStrategy
+
+    expected, steps = scenarios.resuming_in_the_middle_of_an_epoch(lambda: "auto")
+    trainer = scenarios.trainer_with(PotluckStrategy, max_epochs=3, limit_val_batches=0)
+    torch.manual_seed(1)
+    stored = TESTS / "formats" / "lightning" / "step7.ckpt"
+    trainer.fit(scenarios.Net(), scenarios.batches(29, 6, shuffle=True), ckpt_path=stored)
+    assert trainer.global_step == steps
+    # The data and the first weights are drawn in fp32, which another kind of CPU rounds differently.
+    torch.testing.assert_close(scenarios.outcome(trainer)[0], expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("asked", "running", "note"),
     [("fp16", None, "instead of fp16 on the CPU"), ("fp16-forced", "16-mixed", ""), ("bf16", "bf16-mixed", "")],
