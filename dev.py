@@ -65,6 +65,7 @@ def main() -> None:
         python = environment(".venv-dev", ".[dev]")
         call(python, "-m", "ruff", "check", ".")
         call(python, "-m", "ruff", "format", "--check", ".")
+        call(python.with_name("lint-imports"))
         call(python, "-m", "mypy")
     else:
         sys.exit(__doc__)

@@ -17,7 +17,7 @@ from pathlib import Path
 from homes import last_line, started
 from slow_line import SlowLine
 
-from potluck.pool.invite import Invite
+from potluck.distributed.pool.invite import Invite
 
 WORKLOAD = Path(__file__).resolve().parent / "workloads" / "paced.py"
 STEPS, RATE, ROUND_TRIP = 939, 20e6 / 8, 0.08

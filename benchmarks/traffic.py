@@ -14,7 +14,7 @@ from pathlib import Path
 
 from homes import last_line, started
 
-from potluck.pool.invite import Invite
+from potluck.distributed.pool.invite import Invite
 
 WORKLOAD = Path(__file__).resolve().parent / "workloads" / "growing_pool.py"
 

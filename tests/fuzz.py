@@ -11,11 +11,11 @@ import zlib
 
 def check(data):
     """Each parser must accept the bytes, or refuse them with its own error."""
-    from potluck.errors import PotluckError
+    from potluck.distributed.pool import packets
+    from potluck.distributed.pool.frames import FrameParser
+    from potluck.distributed.pool.invite import PREFIX, Invite
     from potluck.launcher.fetch import Listing
-    from potluck.pool import packets
-    from potluck.pool.frames import FrameParser
-    from potluck.pool.invite import PREFIX, Invite
+    from potluck.utils.errors import PotluckError
 
     with contextlib.suppress(packets.ProtocolError):
         parser = FrameParser()

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler
 from potluck import PotluckError
 from potluck import accelerate as ours
 from potluck.accelerate import Accelerator, ProjectConfiguration
-from potluck.integrations.accelerate.turns import Ending, Rules
+from potluck.integrations.accelerate.batching import Ending, Rules
 
 STYLE = accelerate_style.__file__
 

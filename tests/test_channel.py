@@ -10,18 +10,18 @@ from support.faults import Line
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from potluck.errors import PotluckError
+from potluck.distributed.pool import channel as channels
+from potluck.distributed.pool import handshake_limits, relay, sockets
+from potluck.distributed.pool.channel import Channel
+from potluck.distributed.pool.dial import channel_to_host
+from potluck.distributed.pool.invite import Invite
+from potluck.distributed.pool.link import LinkLostError
+from potluck.distributed.pool.packets import DATA, HEARTBEAT, MAX_BODY, Packet, control
 from potluck.launcher import pooled
+from potluck.launcher.endpoint import Venue, open_venue
 from potluck.launcher.host import Host
 from potluck.launcher.job import Job
-from potluck.launcher.venue import Venue, open_venue
-from potluck.pool import channel as channels
-from potluck.pool import lobby, relay, sockets
-from potluck.pool.channel import Channel
-from potluck.pool.dial import channel_to_host
-from potluck.pool.invite import Invite
-from potluck.pool.link import LinkLostError
-from potluck.pool.packets import DATA, HEARTBEAT, MAX_BODY, Packet, control
+from potluck.utils.errors import PotluckError
 
 
 @contextlib.asynccontextmanager
@@ -138,7 +138,8 @@ def test_a_crowd_of_strangers_is_bounded_and_shuts_nobody_out(through_relay):
     async def main():
         async with meeting_place(through_relay) as (invite, far, links), channel_to_host(invite, {}, 5) as near:
             silent = [
-                await asyncio.open_connection("127.0.0.1", port_of(invite)) for _ in range(lobby.MOST_WAITING + 30)
+                await asyncio.open_connection("127.0.0.1", port_of(invite))
+                for _ in range(handshake_limits.MOST_WAITING + 30)
             ]
             for reader, _ in silent[:30]:
                 with contextlib.suppress(ConnectionError):

@@ -227,7 +227,7 @@ def test_what_would_be_lost_is_said(capsys):
 def test_50_kills_while_saving_lose_nothing(shell):
     """Each child is forked from one process, so torch is imported once."""
     source = """
-        import os, random, signal, time, torch, potluck, potluck.run
+        import os, random, signal, time, torch, potluck, potluck.training.run
         from pathlib import Path
         torch.set_num_threads(1)
         random.seed(0)

@@ -9,9 +9,9 @@ import pytest
 from support.processes import free_port
 from support.training import SAVING, TRAINEE, assert_weights_are_plains, order, plain_steps, steps_in
 
-from potluck import slurm
+from potluck.config import slurm
+from potluck.config.process_info import find_place
 from potluck.launcher.cluster import find_cluster
-from potluck.place import find_place
 
 
 def node(shell, rank, coordinator, *options, nodes=2, **process_options):

@@ -2,8 +2,8 @@
 
 import torch
 
-from potluck import wire
-from potluck.strategies.codec import Encoder, decode
+from potluck.parallel.sync.gradient_codec import Encoder, decode
+from potluck.utils import wire
 
 
 def round_trip(encoder, gradient, is_embedding=False):

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import potluck
-from potluck import wire
-from potluck.data import fingerprint, tree
-from potluck.data.cursor import Bookmark
-from potluck.data.dealer import Deal
+from potluck.data import fingerprint
+from potluck.data.batch_sampler import Deal
+from potluck.data.loop_tracker import Bookmark
 from potluck.data.shares import Proportions, cut, span
+from potluck.utils import tree, wire
 
 proportions = st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=8).map(tuple)
 

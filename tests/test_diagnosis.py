@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck import PotluckError
-from potluck.diagnosis.builds import known_builds, runs_on
-from potluck.diagnosis.facts import Facts, version
-from potluck.diagnosis.rules import diagnose
-from potluck.doctor.privacy import scrubbed
-from potluck.doctor.saved import read_facts
-from potluck.doctor.script import examine, read_script
+from potluck.cli.doctor.privacy import scrubbed
+from potluck.cli.doctor.saved import read_facts
+from potluck.cli.doctor.script import examine, read_script
+from potluck.hardware.diagnosis.builds import known_builds, runs_on
+from potluck.hardware.diagnosis.facts import Facts, version
+from potluck.hardware.diagnosis.rules import diagnose
 
 REPORTED = [json.loads(line) for line in Path(__file__).with_name("environments.jsonl").read_text().splitlines()]
 TORCH = {"version": "2.10.0+cu128", "cuda": "12.8", "cuda_available": True, "arch_list": ["sm_75", "sm_86", "sm_120"]}

@@ -12,7 +12,8 @@ import typer
 from support.processes import EXAMPLES, TESTS, free_port
 
 import potluck
-from potluck import cli, settings
+from potluck import cli
+from potluck.config import settings
 
 ROOT = TESTS.parent
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -15,9 +15,9 @@ import torch
 from support.processes import TESTS, posix_only
 
 import potluck
-from potluck import configuration, settings
-from potluck.diagnosis import probe
-from potluck.diagnosis.system import system_facts
+from potluck.config import settings, toml_file
+from potluck.hardware.diagnosis import probe
+from potluck.hardware.diagnosis.system import system_facts
 
 NEW_DRIVER = 'echo "NVIDIA GeForce RTX 4090, 580.82.07, 24564, 8.9"; echo "NVIDIA GB10, 580.82.07, [N/A], 12.1"'
 OLD_DRIVER = """case "$1" in
@@ -153,7 +153,7 @@ def test_config_asks_keeps_what_is_there_and_check_tests_it(shell):
 
 
 def test_every_setting_is_in_the_written_file_with_a_valid_example():
-    text = re.sub(r"(?m)^# (\w+ = )", r"\1", configuration.as_toml({}, "a CPU"))
+    text = re.sub(r"(?m)^# (\w+ = )", r"\1", toml_file.as_toml({}, "a CPU"))
     assert settings.checked(tomllib.loads(text)).keys() == settings._CHECKS.keys()
 
 

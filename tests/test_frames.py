@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.errors import PotluckError
-from potluck.pool.frames import DTYPE_SIZES, OPERATIONS, FrameParser, Header
-from potluck.pool.invite import Invite
-from potluck.pool.packets import ProtocolError
+from potluck.distributed.pool.frames import DTYPE_SIZES, OPERATIONS, FrameParser, Header
+from potluck.distributed.pool.invite import Invite
+from potluck.distributed.pool.packets import ProtocolError
+from potluck.utils.errors import PotluckError
 
 headers = st.builds(
     Header,

@@ -125,7 +125,7 @@ def test_the_demo_learns(tmp_path, options):
 
 def test_the_demos_script_learns_on_the_fake_device(shell):
     source = """
-        from potluck.demo import train
+        from potluck.cli.demo import train
         from support import fake_device
         fake_device.install()
         train.STEPS = 20

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import Shell, posix_only
 
-from potluck.errors import PotluckError
-from potluck.launcher import offer as offers
+from potluck.distributed.pool.paths import is_portable
+from potluck.launcher import shared_files as offers
 from potluck.launcher.fetch import Listing
 from potluck.launcher.job import Job
-from potluck.pool.paths import is_portable
+from potluck.utils.errors import PotluckError
 
 SCRIPT = """
 import sys, potluck, helper

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from support.processes import free_port, posix_only, wait_until
 
-from potluck.errors import PotluckError
 from potluck.launcher import job
+from potluck.utils.errors import PotluckError
 
 START = """
 import sys, torch, potluck
@@ -213,9 +213,9 @@ def test_the_demo_learns(shell, options):
 def test_ranks_exit_cleanly_when_gloos_threads_lag(shell):
     """torch may keep the group alive to the end. Its threads then must have nothing of Python's left to free."""
     source = """
-        import gc, os, sys, torch, potluck.run
+        import gc, os, sys, torch, potluck.training.run
         from pathlib import Path
-        from potluck.place import Place
+        from potluck.config.process_info import Place
         gc.freeze()
         for attempt in range(10):
             for rank in range(3):

@@ -103,8 +103,8 @@ def test_a_mean_that_ranks_log_differently_is_named(shell):
 
 def test_small_messages_overtake_bulk_ones(shell):
     source = """
-        from potluck.bulk import BulkChannel
-        from potluck.connect import duplicate
+        from potluck.distributed.bulk import BulkChannel
+        from potluck.distributed.process_group import duplicate
         run, arrived = potluck.Run(), []
         channel = BulkChannel(duplicate(run._group), 1e5, lambda peer, message: arrived.append(message))
         channel.open()
@@ -122,7 +122,7 @@ def test_small_messages_overtake_bulk_ones(shell):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_the_probe_finds_no_more_than_the_hosts_link_carries(shell, ranks):
     source = """
-        from potluck.pacing.probe import probe_link
+        from potluck.parallel.balancing.probe import probe_link
         run = potluck.Run()
         run.print(probe_link(run._group, 1 << 30).star_rate(run.world_size))
     """
@@ -143,8 +143,8 @@ def test_ranks_that_took_different_numbers_of_steps_are_named(shell):
 
 def test_a_rank_that_is_sending_is_not_called_suspended(shell):
     source = """
-        import potluck.watchdog
-        potluck.watchdog._SLOW_SECONDS = 2
+        import potluck.distributed.watchdog
+        potluck.distributed.watchdog._SLOW_SECONDS = 2
         run = potluck.Run()
         torch.distributed.broadcast(torch.zeros(150_000), 1)
     """
@@ -229,7 +229,7 @@ def test_waits_in_mean_get_a_note(shell):
 
 def test_a_host_takes_no_snapshot_in_most_steps(shell):
     source = """
-        from potluck.checkpoint.archive import Archive
+        from potluck.training.checkpoint.checkpointer import Archive
         taken, snapshot = [], Archive.snapshot
         Archive.snapshot = lambda *arguments: taken.append(1) or snapshot(*arguments)
         run, model = potluck.Run(), mlp()

@@ -6,15 +6,15 @@ import zlib
 import pytest
 import torch
 
-from potluck import wire
-from potluck.bulk import Throttle
-from potluck.pacing.probe import LinkSpeed
-from potluck.strategies.local import merging, stacks
-from potluck.strategies.local.budget import Budget
-from potluck.strategies.local.cadence import Cadence, Report
-from potluck.strategies.local.codecs import Dense, LowRank, Sparse, Whole
-from potluck.strategies.local.merging import merge_factors
-from potluck.strategies.local.stacks import Trained, stacks_of
+from potluck.distributed.bulk import Throttle
+from potluck.parallel.balancing.probe import LinkSpeed
+from potluck.parallel.sync.local import merging, stacks
+from potluck.parallel.sync.local.budget import Budget
+from potluck.parallel.sync.local.codecs import Dense, LowRank, Sparse, Whole
+from potluck.parallel.sync.local.merging import merge_factors
+from potluck.parallel.sync.local.schedule import Cadence, Report
+from potluck.parallel.sync.local.stacks import Trained, stacks_of
+from potluck.utils import wire
 
 
 def replicas(shape, count=2, is_embedding=False, dtype=torch.float32):

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.data.shares import cut
-from potluck.pacing import choice
-from potluck.pacing.balance import Balancer, best_sizes
-from potluck.pacing.forecast import Job, Load, forecast
-from potluck.pacing.laps import Lap
-from potluck.pacing.probe import LinkSpeed
-from potluck.pacing.trial import ShareTrial
+from potluck.parallel.balancing import choice
+from potluck.parallel.balancing.balance import Balancer, best_sizes
+from potluck.parallel.balancing.forecast import Job, Load, forecast
+from potluck.parallel.balancing.probe import LinkSpeed
+from potluck.parallel.balancing.timing import Lap
+from potluck.parallel.balancing.trial import ShareTrial
 
 MANY = 1 << 20
 

@@ -10,7 +10,7 @@ from support.peak import peak_of
 
 from potluck import PotluckError
 from potluck.cli import app
-from potluck.plan.cards import parse_hardware
+from potluck.cli.plan.cards import parse_hardware
 
 SMALL = {"vocab_size": 3000, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}

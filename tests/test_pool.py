@@ -7,7 +7,7 @@ from support.faults import Line
 from support.processes import free_port
 from websockets.sync.client import connect
 
-from potluck.pool.invite import Invite
+from potluck.distributed.pool.invite import Invite
 
 HELLO = """
 import potluck

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from support.faults import Line
 from support.processes import free_port, posix_only, wait_until
 
-from potluck.pool.invite import Invite
+from potluck.distributed.pool.invite import Invite
 
 SCRIPT = """
 import torch, potluck

@@ -23,9 +23,9 @@ for loss in (0.5, 0.25):
     run.log({"train": {"loss": torch.tensor(loss)}, "note": "warm"})
 """
 TRAINING = """
-import time, potluck, potluck.report.progress
+import time, potluck, potluck.training.report.progress
 from scenarios.parts import *
-potluck.report.progress._FIRST_LINE_SECONDS = 0.1
+potluck.training.report.progress._FIRST_LINE_SECONDS = 0.1
 run, model = potluck.Run(), mlp()
 model, optimizer, loader = run.prepare(model, sgd(model), batches(80, 8))
 for epoch in EPOCHS(2):

@@ -12,7 +12,7 @@ from support.plain import Plain
 from torch import nn
 
 import potluck
-from potluck import settings
+from potluck.config import settings
 
 
 def test_alone_it_is_bit_equal_to_plain_even_with_dropout():

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import potluck
-from potluck.savers import loss as losses
+from potluck.parallel.memory import loss as losses
 
 
 def operands(dtype=torch.float64, rows=(3, 50), features=8, classes=301):

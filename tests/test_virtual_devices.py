@@ -5,7 +5,7 @@ import json
 import pytest
 from support.training import TRAINEE, assert_weights_are_plains
 
-from potluck import settings
+from potluck.config import settings
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import potluck
-from potluck.savers.loss import by_recomputing
+from potluck.parallel.memory.loss import by_recomputing
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 from support.peak import peak_of

@@ -7,17 +7,18 @@ The public names are those in `__all__`. So are `potluck.accelerate`, `potluck.t
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from potluck.errors import PotluckError
+from potluck.utils.errors import PotluckError
+from potluck.utils.version import VERSION
 
 if TYPE_CHECKING:
     from potluck.integrations.notebook import host, join, launch
-    from potluck.run import Run
-    from potluck.savers.loss import linear_cross_entropy
+    from potluck.parallel.memory.loss import linear_cross_entropy
+    from potluck.training.run import Run
 
 __all__ = ["PotluckError", "Run", "host", "join", "launch", "linear_cross_entropy"]
-__version__ = "0.1.0"
+__version__ = VERSION
 
-_HOMES = {"Run": "run", "linear_cross_entropy": "savers.loss"}
+_HOMES = {"Run": "training.run", "linear_cross_entropy": "parallel.memory.loss"}
 _HOMES |= dict.fromkeys(("host", "join", "launch"), "integrations.notebook")
 
 

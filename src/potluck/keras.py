@@ -1,6 +1,6 @@
 """Keras and TensorFlow on virtual devices and in pools. Import it before TensorFlow's first operation."""
 
-from potluck.integrations.libraries import require
+from potluck.utils.optional import require
 
 require("keras", __name__, "keras tensorflow")
 

@@ -1,6 +1,6 @@
 """Hugging Face's Trainer on Potluck's devices and pools: import `Trainer` from here, and change nothing else."""
 
-from potluck.integrations.libraries import require
+from potluck.utils.optional import require
 
 for _module in ("transformers", "accelerate"):
     require(_module, __name__, "transformers accelerate")

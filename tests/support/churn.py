@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from potluck import lifeline
-from potluck.place import find_place
+from potluck.config.process_info import find_place
+from potluck.distributed import launcher_client
 
 
 def after_step(step):
@@ -19,7 +19,7 @@ def after_step(step):
         # What it has sent needs a moment to leave the launcher.
         time.sleep(0.3)
         os.killpg(0, signal.SIGKILL)
-    while place.world_size == 1 and step >= 5 and not lifeline.heard.get("regroup"):
+    while place.world_size == 1 and step >= 5 and not launcher_client.heard.get("regroup"):
         time.sleep(0.05)
 
 

@@ -67,7 +67,7 @@ class Line:
 
 def endure(shell, kinds, seed, silence):
     """Trains with exact sync through these faults, each at a random moment. Returns the host and the epochs it ran."""
-    from potluck.pool.invite import Invite
+    from potluck.distributed.pool.invite import Invite
 
     chance, port, epochs = random.Random(seed), free_port(), 8 * len(kinds)
     shell.env["POTLUCK_TEST_SILENCE"] = str(silence)

@@ -56,7 +56,9 @@ def main():
             time.sleep(0.05)
         if not os.path.exists("go"):
             time.sleep(orders.get("crawl", 0))
-        while run.step == orders.get("await_joiner_at") and not potluck.lifeline.heard.get("regroup"):
+        while run.step == orders.get("await_joiner_at") and not potluck.distributed.launcher_client.heard.get(
+            "regroup"
+        ):
             time.sleep(0.05)
 
     weights = train(run, after_step, orders.get("epochs", EPOCHS), after_backward)

@@ -1,14 +1,18 @@
-"""The `potluck` command. One file a command: parse, call, print. Nothing here imports torch."""
+"""The `potluck` command. A file or a package for each command: parse, call, print. Nothing here imports torch."""
 
 import sys
 from typing import Annotated
 
 import typer
 
-import potluck
-from potluck.cli import check, config, demo, doctor, host, join, launch, plan, relay
-from potluck.errors import PotluckError, say
+from potluck.cli import config, host, join, launch, relay
+from potluck.cli.check.command import check
+from potluck.cli.demo.command import demo
+from potluck.cli.doctor.command import doctor
+from potluck.cli.plan.command import plan
 from potluck.launcher.supervisor import RunStoppedError
+from potluck.utils.errors import PotluckError, say
+from potluck.utils.version import VERSION
 
 # Whatever follows the script belongs to the script.
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}
@@ -23,17 +27,17 @@ app = typer.Typer(
 app.command(context_settings=_RUNS_A_SCRIPT)(launch.launch)
 app.command(context_settings=_RUNS_A_SCRIPT)(host.host)
 app.command(context_settings=_RUNS_A_SCRIPT)(join.join)
-app.command(context_settings=_RUNS_A_SCRIPT)(check.check)
-app.command()(plan.plan)
-app.command()(doctor.doctor)
+app.command(context_settings=_RUNS_A_SCRIPT)(check)
+app.command()(plan)
+app.command()(doctor)
 app.command()(config.config)
 app.command()(relay.relay)
-app.command()(demo.demo)
+app.command()(demo)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"potluck {potluck.__version__}")
+        print(f"potluck {VERSION}")
         raise typer.Exit
 
 

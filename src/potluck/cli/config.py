@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from potluck import configuration, settings
-from potluck.diagnosis.facts import Facts
-from potluck.diagnosis.rules import diagnose
-from potluck.doctor.collect import collect
-from potluck.errors import SettingError, say
+from potluck.cli.doctor.collect import collect
+from potluck.config import settings, toml_file
 from potluck.hardware import tpu
-from potluck.tables import as_table
+from potluck.hardware.diagnosis.facts import Facts
+from potluck.hardware.diagnosis.rules import diagnose
+from potluck.utils.errors import SettingError, say
+from potluck.utils.tables import as_table
 
 
 def config(
@@ -21,7 +21,7 @@ def config(
     values = settings.read_unchecked()
     settings.read_file()
     if show:
-        print(as_table(configuration.sources(values), str.ljust))
+        print(as_table(toml_file.sources(values), str.ljust))
         state = "read" if os.path.exists(settings.FILE_NAME) else "there is no"
         say(f"{state} {os.path.abspath(settings.FILE_NAME)}. Flags and Run(...) overrule it.")
         return
@@ -32,7 +32,7 @@ def config(
             _ask(values, "virtual", "Virtual devices, to rehearse several on this one (Enter for none)")
         if "checkpoint_dir" not in values:
             _ask(values, "checkpoint_dir", "A folder for checkpoints (Enter for none)")
-    backup = configuration.write(configuration.as_toml(values, hardware))
+    backup = toml_file.write(toml_file.as_toml(values, hardware))
     print(f"Wrote {settings.FILE_NAME} for {hardware}.{f' The earlier file is {backup}.' if backup else ''}")
     print("`potluck check` tests it.")
 

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from potluck.cli import common
+from potluck.config.settings import only_settings, whole_number
 from potluck.launcher.job import plan_job
-from potluck.settings import only_settings, whole_number
 
 
 def host(

@@ -3,11 +3,11 @@ from typing import Annotated, Any
 import typer
 
 from potluck.cli import common
+from potluck.config.settings import as_flag, only_settings
 from potluck.launcher import accelerate_flags
 from potluck.launcher.cluster import find_cluster
 from potluck.launcher.job import plan_job
 from potluck.launcher.local import run_locally
-from potluck.settings import as_flag, only_settings
 
 
 def _accelerates(name: str, metavar: str | None, meaning: str) -> Any:

@@ -4,14 +4,14 @@ from typing import Annotated
 import typer
 
 from potluck.cli import common
+from potluck.distributed.pool.invite import split_address, url_of
 from potluck.launcher.supervisor import RunFailedError
-from potluck.pool.invite import split_address, url_of
 
 
 def relay(listen: Annotated[str, typer.Option(metavar="ADDR:PORT", help="Take connections here.")]) -> None:
     """Forward encrypted bytes between machines that cannot accept connections."""
-    from potluck.pool import sockets
-    from potluck.pool.relay import Relay
+    from potluck.distributed.pool import sockets
+    from potluck.distributed.pool.relay import Relay
 
     address, port = split_address(listen, "--listen")
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from potluck import wire
-from potluck.data import randomness, tree
-from potluck.group import Group
-from potluck.tensor_bytes import bytes_of
+from potluck.data import randomness
+from potluck.distributed.communicator import Group
+from potluck.utils import tree, wire
+from potluck.utils.tensor_bytes import bytes_of
 
 _MOST_SAMPLES = 50_000
 _SECONDS = 2.0

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from potluck import wire
-from potluck.data import lanes, micro, randomness, streams
-from potluck.data.course import Course
-from potluck.data.cursor import Bookmark, Cursor, Pass
-from potluck.data.dealer import Deal, Dealer
+from potluck.data import alignment, micro, randomness, streams
+from potluck.data.batch_sampler import Deal, Dealer
+from potluck.data.epoch_tracker import Course
+from potluck.data.loop_tracker import Bookmark, Cursor, Pass
 from potluck.data.samplers import EpochTeller, OwnState
 from potluck.data.shares import Proportions, Share
-from potluck.errors import Notes
-from potluck.group import Group
+from potluck.distributed.communicator import Group
+from potluck.utils import wire
+from potluck.utils.errors import Notes
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class PreparedLoader(DataLoader[Any]):
                 for hook in on_load:
                     hook(loop)
                 if table.group.lane_width > 1:
-                    batch = lanes.align(batch, table.group, table.device)
+                    batch = alignment.align(batch, table.group, table.device)
                 cursor.advance(loop, share)
                 if table.micro_batches.count > 1:
                     for piece in table.micro_batches.cut(batch, loop):

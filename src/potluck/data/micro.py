@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.data import tree
-from potluck.data.cursor import Pass
+from potluck.data.loop_tracker import Pass
 from potluck.data.shares import Share, cut, span
-from potluck.errors import PotluckError
+from potluck.utils import tree
+from potluck.utils.errors import PotluckError
 
 
 class MicroBatches:

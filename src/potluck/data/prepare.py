@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from potluck.data import fingerprint
 from potluck.data.loader import PreparedLoader, Table, length_of, read_ahead
 from potluck.data.samplers import undo_distribution
-from potluck.errors import PotluckError
+from potluck.utils.errors import PotluckError
 
 _FIX = "Give every machine the same files and the same script arguments."
 

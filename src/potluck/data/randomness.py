@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from potluck import wire
-from potluck.group import Group
+from potluck.distributed.communicator import Group
 from potluck.hardware.module import module_of
+from potluck.utils import wire
 
 
 def adopt_main_generator(group: Group, label: str) -> None:

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from potluck import wire
-from potluck.data import tree
 from potluck.data.shares import Share
-from potluck.errors import PotluckError, SettingError
-from potluck.group import Group
+from potluck.distributed.communicator import Group
+from potluck.utils import tree, wire
+from potluck.utils.errors import PotluckError, SettingError
 
 
 def weight_of(share: Share | None, count: Any) -> float:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from potluck.data import fingerprint, tree
+from potluck.data import fingerprint
 from potluck.data.randomness import SharedStates
 from potluck.data.shares import Share, cut, span
-from potluck.errors import PotluckError
-from potluck.group import Group, Meeting
+from potluck.distributed.communicator import Group, Meeting
+from potluck.utils import tree
+from potluck.utils.errors import PotluckError
 
 _REPORT = struct.Struct("<qQdd")
 _ENDED = -1

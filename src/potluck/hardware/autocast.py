@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from potluck.data.tree import map_leaves
 from potluck.hardware.devices import describe
 from potluck.hardware.emulation import ProductsInFp32
-from potluck.patching import ForwardPatch
+from potluck.utils.patching import ForwardPatch
+from potluck.utils.tree import map_leaves
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from potluck.errors import PotluckError
+from potluck.utils.errors import PotluckError
 
 _PROBE = """
 import torch

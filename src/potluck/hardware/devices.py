@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from potluck.diagnosis.facts import Finding
-from potluck.diagnosis.probe import describe_torch
-from potluck.diagnosis.rules import diagnose
-from potluck.diagnosis.system import system_facts
-from potluck.errors import Notes
+from potluck.config.process_info import Place
 from potluck.hardware import tpu
+from potluck.hardware.diagnosis.facts import Finding
+from potluck.hardware.diagnosis.probe import describe_torch
+from potluck.hardware.diagnosis.rules import diagnose
+from potluck.hardware.diagnosis.system import system_facts
 from potluck.hardware.precision import DeviceFacts
-from potluck.place import Place
+from potluck.utils.errors import Notes
 
 _NO_CODE_FOR_THE_CARD = ("gpu-not-in-build", "rocm-target-missing")
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from potluck.errors import Notes, as_size
 from potluck.hardware.module import module_of
+from potluck.utils.errors import Notes, as_size
 
 
 class CpuCap(TorchDispatchMode):

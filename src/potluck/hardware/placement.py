@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from potluck.errors import PotluckError
+from potluck.utils.errors import PotluckError
 
 
 def refuse_unbuilt(model: nn.Module) -> None:

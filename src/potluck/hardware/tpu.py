@@ -4,7 +4,7 @@ import glob
 import importlib.util
 import os
 
-from potluck.errors import PotluckError
+from potluck.utils.errors import PotluckError
 
 
 def is_wanted() -> bool:

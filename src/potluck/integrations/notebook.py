@@ -14,15 +14,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from potluck import settings
-from potluck.errors import PotluckError, SettingError, say
-from potluck.integrations import parcel
+from potluck.config import settings
+from potluck.integrations import packed_function
 from potluck.launcher import fetch, pooled
 from potluck.launcher.hosting import host_pool, plan_venue
 from potluck.launcher.job import Job, plan_job
 from potluck.launcher.join import join_pool, read_invite
 from potluck.launcher.local import run_locally
 from potluck.launcher.supervisor import RunStoppedError
+from potluck.utils.errors import PotluckError, SettingError, say
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
@@ -38,9 +38,9 @@ def launch(
     and the variables that it uses are copied to the workers.
     """
     with _workspace() as folder:
-        job = _plan(parcel.pack(function, args, folder / "code"), [], options, cpu, folder)
+        job = _plan(packed_function.pack(function, args, folder / "code"), [], options, cpu, folder)
         _run(lambda: run_locally(job, max_restarts))
-        return parcel.unpack(folder / "result")
+        return packed_function.unpack(folder / "result")
 
 
 def host(
@@ -68,9 +68,9 @@ def host(
     if "link" in options:
         raise SettingError("link stands in for a network between virtual devices. Use it with potluck.launch.")
     with _workspace() as folder:
-        job = _plan(parcel.pack(function, args, folder / "code"), [], options, cpu, folder)
+        job = _plan(packed_function.pack(function, args, folder / "code"), [], options, cpu, folder)
         _run(lambda: host_pool(job, venue, machines, share_files))
-        return parcel.unpack(folder / "result")
+        return packed_function.unpack(folder / "result")
 
 
 def join(
@@ -99,9 +99,9 @@ def join(
             job = _plan(str(fetched / listing.script), listing.arguments, options, cpu, folder)
             job = dataclasses.replace(job, folder=str(fetched))
         else:
-            job = _plan(parcel.pack(function, args, folder / "code"), [], options, cpu, folder)
+            job = _plan(packed_function.pack(function, args, folder / "code"), [], options, cpu, folder)
         _run(lambda: join_pool(job, decoded, wait))
-        return parcel.unpack(folder / "result")
+        return packed_function.unpack(folder / "result")
 
 
 @contextlib.contextmanager
@@ -115,7 +115,7 @@ def _plan(script: str, arguments: list[str], options: Mapping[str, Any], cpu: bo
     # So that a mistake is named as it was written, not as a flag.
     settings.checked(options)
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-    environment = {parcel.RESULT: str(folder / "result"), parcel.PATHS: paths}
+    environment = {packed_function.RESULT: str(folder / "result"), packed_function.PATHS: paths}
     return dataclasses.replace(plan_job(script, arguments, options, cpu, environment), is_from_a_cell=True)
 
 

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from potluck import lifeline, wire
-from potluck.check import rehearsal
-from potluck.connect import connect
-from potluck.errors import Notes, PotluckError
-from potluck.group import Group
+from potluck.config.process_info import CHECK_VARIABLE, Place, find_place
+from potluck.distributed import launcher_client
+from potluck.distributed.communicator import Group
+from potluck.distributed.process_group import connect
 from potluck.hardware.devices import claim_device
-from potluck.place import Place, find_place
+from potluck.utils import wire
+from potluck.utils.errors import Notes, PotluckError
 
 if TYPE_CHECKING:
-    from potluck.integrations.harness import Harness
+    from potluck.training.runtime import Assembly
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Process:
     device: torch.device
     group: Group
     notes: Notes
-    harness: "Harness | None" = None
+    harness: "Assembly | None" = None
 
     def everyones(self, label: str, value: Any) -> list[Any]:
         if self.group.size == 1:
@@ -69,7 +69,7 @@ def place_of_this_process(cpu: bool) -> Place:
 
 def refuse_a_check() -> None:
     """At once, or `potluck check` would train to the end before it found nothing to compare."""
-    if rehearsal.VARIABLE in os.environ:
+    if CHECK_VARIABLE in os.environ:
         raise PotluckError(
             "potluck check follows only a loop that uses potluck.Run. For this script, compare a short run under "
             "plain python with one under potluck launch --virtual 2."
@@ -80,7 +80,7 @@ def current(cpu: bool = False) -> Process:
     """The first call connects, so all ranks must make it."""
     if _current is not None:
         return _current
-    lifeline.tell(lifeline.RUNNING)
+    launcher_client.tell(launcher_client.RUNNING)
     place = place_of_this_process(cpu)
     notes = Notes(speaks=place.local_rank == 0)
     device = claim_device(place, notes)

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from potluck import lifeline, settings
-from potluck.errors import Notes
+from potluck.config import settings
+from potluck.config.process_info import Place
+from potluck.distributed import launcher_client
 from potluck.hardware import memory
 from potluck.hardware.devices import claim_device, describe
 from potluck.hardware.precision import choose
 from potluck.integrations import process
-from potluck.place import Place
+from potluck.utils.errors import Notes
 
 _FIX = "Import Trainer from potluck.transformers, or Accelerator from potluck.accelerate."
 _CANNOT_RESUME = "the script cannot go on from a saved step. Import Trainer from potluck.transformers, which can."
@@ -49,7 +50,7 @@ def _steer_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
         if state._shared_state:
             plain(self, cpu, **options)
             return
-        lifeline.tell(lifeline.RUNNING)
+        launcher_client.tell(launcher_client.RUNNING)
         place = process.place_of_this_process(cpu)
         device = claim_device(place, Notes(speaks=False))
         variables = {"ACCELERATE_TORCH_DEVICE": str(device), "LOCAL_RANK": str(place.local_rank)}
@@ -93,7 +94,7 @@ def _steer_settings(state: Any, partial: Any) -> None:
             # It would demand one of its own Accelerators first, where the script has made Potluck's.
             vars(self).update(vars(partial(cpu)))
             return
-        if options.get("_from_accelerator") and lifeline.is_held():
+        if options.get("_from_accelerator") and launcher_client.is_held():
             mixed_precision = _apply_settings(process.place_of_this_process(cpu), mixed_precision)
         plain(self, mixed_precision, cpu, *args, **options)
 
@@ -118,7 +119,7 @@ def _apply_settings(place: Place, in_code: str | None) -> str | None:
     if place.pool_port is not None:
         notes.once(f"Accelerate runs this loop, and sends whole gradients. To compress them: {_FIX}")
     if place.machine and place.rank == 0:
-        lifeline.tell(lifeline.TRAINING, _CANNOT_RESUME)
+        launcher_client.tell(launcher_client.TRAINING, _CANNOT_RESUME)
     if place.memory is not None:
         memory.cap(device, place.memory, notes)
     in_code = None if in_code == "no" else in_code

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from potluck.integrations.harness import Harness
-from potluck.report.logbook import PendingMeans
+from potluck.integrations.runtime import Harness
+from potluck.training.report.metric_logger import PendingMeans
 
 
 class _Line(NamedTuple):

@@ -21,17 +21,17 @@ from torch import Tensor
 from transformers.trainer_callback import ExportableState
 
 from potluck.data.shares import Share
-from potluck.errors import PotluckError, SettingError
 from potluck.integrations import stock_accelerate
 from potluck.integrations.accelerate import absent
 from potluck.integrations.accelerate.accelerator import Accelerator
 from potluck.integrations.accelerate.loader import TurnLoader, skip_first_batches
 from potluck.integrations.accelerate.options import DataLoaderConfiguration, GradientAccumulationPlugin
-from potluck.integrations.harness import Library
-from potluck.integrations.lending import lent
-from potluck.integrations.regrouping import Regrouper
+from potluck.integrations.elastic import Regrouper
+from potluck.integrations.file_broadcast import lent
+from potluck.integrations.runtime import Library
 from potluck.integrations.trainer_logs import LateLogs
-from potluck.strategies import agreement
+from potluck.parallel import consistency
+from potluck.utils.errors import PotluckError, SettingError
 
 _STATE, _RANKS = "trainer_state.json", "ranks.json"
 
@@ -126,7 +126,7 @@ class Trainer(transformers.Trainer):
                 self._first_ranks = harness.group.size
             output = super().train(folder, *args, **kwargs)
         if self.args.load_best_model_at_end and harness.place.spans_machines:
-            agreement.copy_from_main([*self.model.parameters(), *self.model.buffers()], harness.group)
+            consistency.copy_from_main([*self.model.parameters(), *self.model.buffers()], harness.group)
         return output
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from potluck import settings
-from potluck.errors import SettingError, say
+from potluck.config import settings
 from potluck.hardware.count import count_accelerators
-from potluck.text import decode
+from potluck.utils.errors import SettingError, say
+from potluck.utils.text import decode
 
 _PORT = 29500
 #: Both a flag and a key of the file.

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from potluck import slurm
-from potluck.errors import SettingError
-from potluck.pool.invite import split_address
+from potluck.config import slurm
+from potluck.distributed.pool.invite import split_address
+from potluck.utils.errors import SettingError
 
 
 @dataclass(frozen=True)

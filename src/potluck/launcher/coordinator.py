@@ -11,9 +11,9 @@ from typing import Any
 from websockets.asyncio.server import ServerConnection, broadcast
 from websockets.exceptions import ConnectionClosed
 
-from potluck import network
-from potluck.errors import say
 from potluck.launcher.pooled import PROTOCOL
+from potluck.utils import network
+from potluck.utils.errors import say
 
 
 class Coordinator:

@@ -16,17 +16,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import BuiltinFunctionType
 
-from potluck.checksum import checksum_of
-from potluck.errors import PotluckError, as_size, printable, say
+from potluck.distributed.pool.channel import Channel
+from potluck.distributed.pool.dial import channel_to_host
+from potluck.distributed.pool.invite import Invite
+from potluck.distributed.pool.link import LinkLostError
+from potluck.distributed.pool.packets import DATA, control
+from potluck.distributed.pool.paths import is_portable
 from potluck.launcher import pooled
-from potluck.launcher.offer import MOST_BYTES, MOST_FILES
-from potluck.pool.channel import Channel
-from potluck.pool.dial import channel_to_host
-from potluck.pool.invite import Invite
-from potluck.pool.link import LinkLostError
-from potluck.pool.packets import DATA, control
-from potluck.pool.paths import is_portable
-from potluck.report.transfer import Transfer
+from potluck.launcher.shared_files import MOST_BYTES, MOST_FILES
+from potluck.utils.checksum import checksum_of
+from potluck.utils.errors import PotluckError, as_size, printable, say
+from potluck.utils.transfer_bar import Transfer
 
 _MOST_LISTING_BYTES = 4 << 20
 _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.-]*(==[\w.!]+)?")

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from potluck import lifeline
+from potluck.distributed import launcher_client
+from potluck.distributed.pool.switch import Switch
 from potluck.launcher.job import Job
 from potluck.launcher.members import Guest
 from potluck.launcher.supervisor import Supervisor
-from potluck.pool.switch import Switch
 
 _NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in run.epochs(n)` around its loop."
 
@@ -74,8 +74,8 @@ class Generation:
         return [(given[seat] if seat < len(given) else fmean(given)) / n for seat, n in seats for _ in range(n)]
 
     def _hear(self, kind: str, text: str, number: int) -> None:
-        if kind == lifeline.TRAINING:
-            self.is_training, self.can_resume, self.newcomers = True, text == lifeline.RESUMABLE, []
+        if kind == launcher_client.TRAINING:
+            self.is_training, self.can_resume, self.newcomers = True, text == launcher_client.RESUMABLE, []
             self.why_not = text if text and not self.can_resume else _NEEDS_EPOCHS
             for guest in self.ranks:
                 guest.has_trained = True

@@ -9,17 +9,17 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from potluck import lifeline
-from potluck.errors import SettingError, printable, say
+from potluck.distributed import launcher_client
+from potluck.distributed.pool.channel import SILENCE_SECONDS
+from potluck.distributed.pool.packets import Packet, ProtocolError
 from potluck.launcher import pooled
+from potluck.launcher.endpoint import Venue, open_venue
 from potluck.launcher.generation import Generation
 from potluck.launcher.job import Job
 from potluck.launcher.members import MOST_MACHINES, Guest, Members
-from potluck.launcher.offer import Offer
+from potluck.launcher.shared_files import Offer
 from potluck.launcher.supervisor import RegroupingError, RunFailedError, RunStoppedError
-from potluck.launcher.venue import Venue, open_venue
-from potluck.pool.channel import SILENCE_SECONDS
-from potluck.pool.packets import Packet, ProtocolError
+from potluck.utils.errors import SettingError, printable, say
 
 #: Machines that were started together get this long to be counted together.
 _GATHERING_SECONDS = 0.3
@@ -180,7 +180,7 @@ class Host:
         generation = self._generation
         assert generation is not None
         for guest, ranks in generation.ranks.items():
-            if kind == lifeline.DRAG and rank in ranks and generation.can_resume and not guest.is_idle:
+            if kind == launcher_client.DRAG and rank in ranks and generation.can_resume and not guest.is_idle:
                 guest.is_idle = True
                 guest.tell(note="this machine is left idle, since it only slows the run. It stands by for a lost one.")
         self._regroup_if_wanted()

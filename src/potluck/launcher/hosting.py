@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from potluck.errors import SettingError, say
+from potluck.config.settings import read_file
+from potluck.distributed.pool.invite import check_url, split_address
 from potluck.launcher import pooled
+from potluck.launcher.endpoint import Venue
 from potluck.launcher.host import NO_FILES, Host
 from potluck.launcher.job import Job
-from potluck.launcher.offer import Offer, make_offer
-from potluck.launcher.venue import Venue
-from potluck.pool.invite import check_url, split_address
-from potluck.settings import read_file
+from potluck.launcher.shared_files import Offer, make_offer
+from potluck.utils.errors import SettingError, say
 
 
 def plan_venue(

@@ -9,11 +9,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from potluck import settings
-from potluck.errors import PotluckError, SettingError, say
+from potluck.config import settings
+from potluck.config.process_info import Place
 from potluck.hardware.count import count_accelerators, count_cores
 from potluck.launcher.imports import outside_imports
-from potluck.place import Place
+from potluck.utils.errors import PotluckError, SettingError, say
 
 MOST_RANKS = 256
 _HINTS = {

@@ -6,17 +6,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from potluck import settings
-from potluck.errors import PotluckError, printable, say
+from potluck.config import settings
+from potluck.distributed.pool.channel import SILENCE_SECONDS, Channel
+from potluck.distributed.pool.dial import channel_to_host
+from potluck.distributed.pool.invite import Invite
+from potluck.distributed.pool.link import LinkLostError
+from potluck.distributed.pool.packets import DATA, EVERYONE, ProtocolError, control
+from potluck.distributed.pool.switch import Switch
 from potluck.launcher import pooled
 from potluck.launcher.job import Job
 from potluck.launcher.supervisor import RegroupingError, RunFailedError, RunStoppedError, Supervisor
-from potluck.pool.channel import SILENCE_SECONDS, Channel
-from potluck.pool.dial import channel_to_host
-from potluck.pool.invite import Invite
-from potluck.pool.link import LinkLostError
-from potluck.pool.packets import DATA, EVERYONE, ProtocolError, control
-from potluck.pool.switch import Switch
+from potluck.utils.errors import PotluckError, printable, say
 
 
 def read_invite(path: str) -> Invite:

@@ -6,9 +6,9 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable
 
-from potluck.errors import say
 from potluck.launcher.job import Job
 from potluck.launcher.supervisor import RunFailedError, RunStoppedError, Supervisor
+from potluck.utils.errors import say
 
 
 async def run_locally(job: Job, max_restarts: int = 0) -> None:
@@ -34,7 +34,7 @@ async def _run_directly(job: Job) -> None:
 
 
 async def _run_over_link(job: Job, link: tuple[float, float]) -> None:
-    from potluck.pool.slow_switch import SlowSwitch
+    from potluck.distributed.pool.slow_switch import SlowSwitch
 
     with contextlib.closing(SlowSwitch(range(job.ranks), *link)) as switch:
         places = job.places(0, job.ranks, shares=job.shares, pool_port=await switch.open(), pool_token=switch.token)

@@ -5,13 +5,13 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from potluck.errors import printable
+from potluck.distributed.pool.channel import DOUBT_SECONDS, Channel
+from potluck.distributed.pool.link import Link, LinkLostError
+from potluck.distributed.pool.packets import DATA, Packet, ProtocolError, control
 from potluck.launcher import pooled
 from potluck.launcher.job import MOST_RANKS
-from potluck.launcher.offer import Offer
-from potluck.pool.channel import DOUBT_SECONDS, Channel
-from potluck.pool.link import Link, LinkLostError
-from potluck.pool.packets import DATA, Packet, ProtocolError, control
+from potluck.launcher.shared_files import Offer
+from potluck.utils.errors import printable
 
 MOST_MACHINES = 64
 _MOST_FETCHES = 8

@@ -11,16 +11,17 @@ from typing import Any
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
-from potluck import network, settings
-from potluck.errors import Notes, PotluckError, SettingError
+from potluck.config import settings
+from potluck.distributed.pool import sockets
+from potluck.distributed.pool.invite import url_of
 from potluck.launcher import pooled
 from potluck.launcher.cluster import Cluster
 from potluck.launcher.coordinator import Coordinator
 from potluck.launcher.job import Job
 from potluck.launcher.local import with_restarts
 from potluck.launcher.supervisor import RunFailedError, RunStoppedError, Supervisor
-from potluck.pool import sockets
-from potluck.pool.invite import url_of
+from potluck.utils import network
+from potluck.utils.errors import Notes, PotluckError, SettingError
 
 
 async def run_as_node(job: Job, cluster: Cluster, max_restarts: int) -> None:

@@ -8,12 +8,12 @@ import socket
 import sys
 from typing import Any
 
-import potluck
-from potluck.diagnosis.builds import OLDEST_TORCH
-from potluck.errors import printable, say
+from potluck.hardware.diagnosis.builds import OLDEST_TORCH
+from potluck.utils.errors import printable, say
+from potluck.utils.version import VERSION
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 4
+PROTOCOL = 5
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.
     ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),
@@ -26,7 +26,7 @@ def about_this_machine() -> dict[str, Any]:
         torch = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         torch = None
-    versions = {"protocol": PROTOCOL, "version": potluck.__version__, "torch": torch}
+    versions = {"protocol": PROTOCOL, "version": VERSION, "torch": torch}
     return {**versions, "name": socket.gethostname(), "system": platform.system(), "byteorder": sys.byteorder}
 
 
@@ -34,7 +34,7 @@ def why_incompatible(theirs: dict[str, Any]) -> str | None:
     """Systems, devices and versions of torch may differ, since only plain values and tensors travel."""
     if theirs.get("protocol") != PROTOCOL:
         version = printable(theirs.get("version"), 20)
-        return f"the host has Potluck {potluck.__version__} and the joiner {version}. Install the same on both."
+        return f"the host has Potluck {VERSION} and the joiner {version}. Install the same on both."
     if theirs.get("byteorder") != sys.byteorder:
         return "the two machines order a number's bytes differently, so their tensors do not mix. Use another machine."
     found = re.match(r"(\d{1,4})\.(\d{1,4})", str(theirs.get("torch")))

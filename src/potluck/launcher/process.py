@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from potluck import network
+from potluck.config.process_info import Place
 from potluck.launcher.job import Job
-from potluck.place import Place
+from potluck.utils import network
 
 #: How long a worker has to run its own clean-up, before each harder way of stopping it.
 GRACE_SECONDS = 3

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from potluck import lifeline
-from potluck.errors import PotluckError, say
+from potluck.config.process_info import Place
+from potluck.distributed import launcher_client
 from potluck.launcher.job import Job
 from potluck.launcher.process import (
     GRACE_SECONDS,
@@ -21,7 +21,7 @@ from potluck.launcher.process import (
     stays_suspended,
     stop,
 )
-from potluck.place import Place
+from potluck.utils.errors import PotluckError, say
 
 #: How long the cause of a rank's lost contact has to show itself.
 _CAUSE_SECONDS = 2
@@ -128,7 +128,7 @@ class Supervisor:
             await clearing_up
 
     async def _start(self, worker: _Worker, place: Place, port: int) -> None:
-        environment = {**self._environment, lifeline.VARIABLE: f"{port}:{worker.token}"}
+        environment = {**self._environment, launcher_client.VARIABLE: f"{port}:{worker.token}"}
         worker.process = await start(self._job, place, environment)
         self._watchers.append(asyncio.create_task(self._watch(worker, worker.process)))
         self._echoes.append(asyncio.create_task(echo(worker.process)))
@@ -182,7 +182,7 @@ class Supervisor:
             elif sys.platform != "win32":
                 self._send_to_all(self._signal)
             if self._saves:
-                say(lifeline.SAVING_NOTICE)
+                say(launcher_client.SAVING_NOTICE)
             else:
                 asyncio.get_running_loop().call_later(GRACE_SECONDS, self.end, RunStoppedError.by(self._signal))
 
@@ -216,34 +216,36 @@ class Supervisor:
 
     def _take_report(self, worker: _Worker, kind: str, text: str, status: int) -> None:
         loop = asyncio.get_running_loop()
-        if kind == lifeline.RUNNING:
+        if kind == launcher_client.RUNNING:
             if not any(other.made_run for other in self._workers):
                 loop.call_later(_LATE_SECONDS, self._name_latecomers)
             worker.made_run = True
             self._has_run_or_ended.set()
             self._check_progress()
-        elif kind == lifeline.ALONE:
+        elif kind == launcher_client.ALONE:
             worker.made_run = True
-        elif kind == lifeline.SAVES:
+        elif kind == launcher_client.SAVES:
             self._saves = True
-        elif kind in (lifeline.TRAINING, lifeline.DRAG):
+        elif kind in (launcher_client.TRAINING, launcher_client.DRAG):
             if self._on_report is not None:
                 self._on_report(kind, text, status)
-        elif kind == lifeline.REGROUPING:
+        elif kind == launcher_client.REGROUPING:
             # Only rank 0 knows when the state is saved. A joiner's launcher hears of it from the host.
             worker.reported = worker.finished = True
             if worker.rank == 0:
                 self.end(RegroupingError())
             elif self._workers[0].rank == 0 and self._workers[0].finished:
                 self._check_progress()
-        elif kind == lifeline.STOPPED:
+        elif kind == launcher_client.STOPPED:
             worker.reported = True
             # The others are stopping too, and may have clean-up of their own.
             delay = 0 if all(other.reported for other in self._workers) else _CAUSE_SECONDS / 2
             loop.call_later(delay, self.end, RunStoppedError(text, status))
         else:
             worker.reported = True
-            loop.call_later(_CAUSE_SECONDS if kind == lifeline.BEREFT else 0, self.end, RunFailedError(text, status))
+            loop.call_later(
+                _CAUSE_SECONDS if kind == launcher_client.BEREFT else 0, self.end, RunFailedError(text, status)
+            )
 
     def _name_latecomers(self) -> None:
         late = [str(worker.rank) for worker in self._workers if not worker.made_run]

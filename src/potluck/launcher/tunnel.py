@@ -9,8 +9,8 @@ import signal
 import sys
 from collections.abc import AsyncIterator
 
-from potluck.errors import PotluckError, printable, say
-from potluck.pool.invite import check_url
+from potluck.distributed.pool.invite import check_url
+from potluck.utils.errors import PotluckError, printable, say
 
 _PATIENCE_SECONDS = 60
 #: It prints the address alone in a box. Its other lines name its terms and its API.

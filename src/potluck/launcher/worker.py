@@ -11,17 +11,17 @@ import time
 import traceback
 from types import ModuleType
 
-from potluck import lifeline
-from potluck.errors import PeerLostError, PoolEndedError, PotluckError, advice_on
-from potluck.halt import Stopped
+from potluck.distributed import launcher_client
+from potluck.distributed.stop_signal import Stopped
 from potluck.launcher.after_import import AfterImport
+from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError, advice_on
 
 #: Names a function to call before the script, as `module:function`.
 PROLOGUE = "POTLUCK_PROLOGUE"
 
 
 def main() -> None:
-    lifeline.hold()
+    launcher_client.hold()
     owner = os.getpid()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Whole lines, so that the ranks' output does not mix and none is lost when a worker is stopped.
@@ -36,15 +36,15 @@ def main() -> None:
             _run_module() if sys.argv[0] == "-m" else _run_script(os.path.abspath(sys.argv[0]))
         except PoolEndedError:
             if os.getpid() == owner:
-                (lifeline.on_loss or lifeline.leave_to_regroup)()
+                (launcher_client.on_loss or launcher_client.leave_to_regroup)()
             raise
-    except lifeline.Regrouping as error:
+    except launcher_client.Regrouping as error:
         sys.last_value = error
     except BaseException as error:
         if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
         kind, text, status = _describe(error)
-        lifeline.tell(kind, text, status)
+        launcher_client.tell(kind, text, status)
         # As after an uncaught exception, so that exit handlers do not wait for the other ranks.
         sys.last_value = error
         sys.exit(status)
@@ -84,18 +84,18 @@ def _run_module() -> None:
 def _describe(error: BaseException) -> tuple[str, str, int]:
     rank = f"rank {os.environ['RANK']}"
     if isinstance(error, KeyboardInterrupt):
-        return lifeline.STOPPED, "interrupted.", 128 + signal.SIGINT
+        return launcher_client.STOPPED, "interrupted.", 128 + signal.SIGINT
     if isinstance(error, Stopped):
-        return lifeline.STOPPED, error.message, error.args[0]
+        return launcher_client.STOPPED, error.message, error.args[0]
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):
-            return lifeline.FAILED, f"{rank} exited with status {error.code}.", error.code % 256 or 1
-        return lifeline.FAILED, str(error.code), 1
+            return launcher_client.FAILED, f"{rank} exited with status {error.code}.", error.code % 256 or 1
+        return launcher_client.FAILED, str(error.code), 1
     if isinstance(error, PotluckError):
-        return lifeline.BEREFT if isinstance(error, PeerLostError) else lifeline.FAILED, str(error), 1
+        return launcher_client.BEREFT if isinstance(error, PeerLostError) else launcher_client.FAILED, str(error), 1
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames))
     advice = advice_on(error)
-    return lifeline.FAILED, f"{rank} failed:\n{trace}{f'potluck: {advice}' if advice else ''}".rstrip(), 1
+    return launcher_client.FAILED, f"{rank} failed:\n{trace}{f'potluck: {advice}' if advice else ''}".rstrip(), 1

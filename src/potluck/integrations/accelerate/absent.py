@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from potluck.errors import PotluckError
+from potluck.utils.errors import PotluckError
 
 _SHARD = "write the loop with potluck.Run, and launch it with --strategy shard"
 _SPLIT = "write the loop with potluck.Run, and launch it with --strategy split"

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from potluck import settings
-from potluck.errors import SettingError
+from potluck.config import settings
 from potluck.integrations import stock_accelerate
 from potluck.integrations.accelerate import arguments, operations
 from potluck.integrations.accelerate.loader import Dealing
@@ -21,8 +20,9 @@ from potluck.integrations.accelerate.options import (
 )
 from potluck.integrations.accelerate.preparing import Preparing
 from potluck.integrations.accelerate.state import AcceleratorState
-from potluck.integrations.harness import Harness, Library
-from potluck.strategies import agreement
+from potluck.integrations.runtime import Harness, Library
+from potluck.parallel import consistency
+from potluck.utils.errors import SettingError
 
 _CANNOT_RESUME = (
     "an Accelerator's loop cannot go on with other machines. Start again from its last save_state, or write the loop "
@@ -134,7 +134,7 @@ class Accelerator(Preparing):
         loss = loss / steps if steps > 1 else loss
         harness.averager.backward(loss, self._own_part(), syncs, lambda weighted: weighted.backward(**kwargs))
         if syncs and self.use_distributed and self._shares_buffers and harness.replicas.is_exact:
-            agreement.copy_from_main([*_stored_buffers(self._models)], harness.group)
+            consistency.copy_from_main([*_stored_buffers(self._models)], harness.group)
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:

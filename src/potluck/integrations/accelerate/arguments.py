@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from potluck import settings
+from potluck.config import settings
 from potluck.integrations.accelerate import absent
 from potluck.integrations.accelerate.options import (
     DataLoaderConfiguration,

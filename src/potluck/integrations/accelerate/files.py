@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from potluck import settings
-from potluck.checkpoint.shelf import flush, separate
-from potluck.errors import PotluckError
+from potluck.config import settings
+from potluck.training.checkpoint.store import flush, separate
+from potluck.utils.errors import PotluckError
 
 _WRITING, _WRITTEN = ".potluck-writing", ".potluck-written"
 _WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")

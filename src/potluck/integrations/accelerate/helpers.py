@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from potluck import settings
-from potluck.errors import SettingError, say
+from potluck.config import settings
+from potluck.config.process_info import find_place
 from potluck.hardware.count import count_accelerators
 from potluck.integrations import process
 from potluck.integrations.accelerate import absent
@@ -19,7 +19,8 @@ from potluck.integrations.accelerate.accelerator import Accelerator
 from potluck.integrations.accelerate.loader import Dealing, TurnLoader
 from potluck.integrations.accelerate.options import DataLoaderConfiguration
 from potluck.integrations.accelerate.state import PartialState
-from potluck.place import find_place
+from potluck.integrations.runtime import Harness
+from potluck.utils.errors import SettingError, say
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
@@ -46,7 +47,8 @@ def prepare_data_loader(
     **options: Any,
 ) -> DataLoader[Any]:
     """`options` are the other fields of `DataLoaderConfiguration`."""
-    harness = process.current().harness or Accelerator()._harness
+    existing = process.current().harness
+    harness = existing if isinstance(existing, Harness) else Accelerator()._harness
     if num_processes not in (None, harness.group.size) or process_index not in (None, harness.group.rank):
         raise SettingError("prepare_data_loader deals to this run's own ranks. For others, use a DistributedSampler.")
     for name in options.keys() - DataLoaderConfiguration.__dataclass_fields__.keys():

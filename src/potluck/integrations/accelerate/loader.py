@@ -11,17 +11,17 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from potluck.data import tree
-from potluck.data.cursor import Bookmark, Pass
 from potluck.data.loader import length_of, read_ahead
+from potluck.data.loop_tracker import Bookmark, Pass
 from potluck.data.prepare import require_same_data
 from potluck.data.shares import Share, cut, span
-from potluck.errors import SettingError
 from potluck.integrations.accelerate import samplers
+from potluck.integrations.accelerate.batching import Ending, Rules, Turn
 from potluck.integrations.accelerate.operations import synchronize_rng_states
 from potluck.integrations.accelerate.options import DataLoaderConfiguration
-from potluck.integrations.accelerate.turns import Ending, Rules, Turn
-from potluck.integrations.harness import Harness
+from potluck.integrations.runtime import Harness
+from potluck.utils import tree
+from potluck.utils.errors import SettingError
 
 
 @dataclass(eq=False, slots=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from potluck.data import tree
 from potluck.integrations.accelerate import operations
 from potluck.integrations.accelerate.loader import TurnLoader
+from potluck.utils import tree
 
 
 def gather_real_samples(input_data: Any, loader: TurnLoader | None, use_gather_object: bool) -> Any:

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from potluck import wire
-from potluck.data import tree
-from potluck.errors import PotluckError, SettingError
 from potluck.hardware.module import module_of
 from potluck.integrations import process
+from potluck.utils import tree, wire
+from potluck.utils.errors import PotluckError, SettingError
 
 _T = TypeVar("_T")
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from potluck import gates
-from potluck.errors import PotluckError, SettingError
 from potluck.hardware.autocast import AutocastForward
 from potluck.hardware.module import module_of
 from potluck.integrations.accelerate.loader import Dealing, TurnLoader, skip_first_batches
@@ -26,7 +24,9 @@ from potluck.integrations.accelerate.stepping import (
     GradientState,
     Scaler,
 )
-from potluck.plain_model import uncompiled
+from potluck.training import step_hooks
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.plain_model import uncompiled
 
 
 class Preparing(Records):
@@ -168,4 +168,4 @@ def _leaves_of(loss: Tensor) -> set[int]:
 
 
 def _is_scheduler(item: Any) -> bool:
-    return not isinstance(item, Optimizer) and gates.is_scheduler(item)
+    return not isinstance(item, Optimizer) and step_hooks.is_scheduler(item)

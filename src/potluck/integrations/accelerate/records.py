@@ -9,13 +9,13 @@ from typing import IO, Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from potluck.errors import SettingError
 from potluck.integrations.accelerate import absent, files, saving, trackers
 from potluck.integrations.accelerate.options import ProjectConfiguration
 from potluck.integrations.accelerate.state import AcceleratorState
-from potluck.integrations.harness import Harness
-from potluck.plain_model import weights_of
-from potluck.report.trackers import flatten
+from potluck.integrations.runtime import Harness
+from potluck.training.report.trackers import flatten
+from potluck.utils.errors import SettingError
+from potluck.utils.plain_model import weights_of
 
 _Folder = str | os.PathLike[str]
 

@@ -13,13 +13,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from potluck.errors import PotluckError, SettingError
 from potluck.hardware.module import module_of
 from potluck.integrations.accelerate import files
 from potluck.integrations.accelerate.options import ProjectConfiguration
-from potluck.integrations.lending import lent
+from potluck.integrations.file_broadcast import lent
 from potluck.integrations.process import Process
-from potluck.plain_model import load_weights, uncompiled, weights_of
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.plain_model import load_weights, uncompiled, weights_of
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from potluck.errors import SettingError
 from potluck.integrations import process
 from potluck.integrations.accelerate import absent
 from potluck.integrations.accelerate.options import DistributedType
+from potluck.utils.errors import SettingError
 
 _Function = Callable[..., Any]
 _KINDS = {"cuda": DistributedType.MULTI_GPU, "xpu": DistributedType.MULTI_XPU}

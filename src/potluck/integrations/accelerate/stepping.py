@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from potluck.integrations.accelerate.loader import TurnLoader
 from potluck.integrations.accelerate.options import GradientAccumulationPlugin
-from potluck.step import LossScale
+from potluck.training.step import LossScale
 
 
 class GradientState:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from potluck.errors import SettingError
 from potluck.integrations import process
-from potluck.integrations.libraries import require
-from potluck.report.trackers import flatten
+from potluck.training.report.trackers import flatten
+from potluck.utils.errors import SettingError
+from potluck.utils.optional import require
 
 
 def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from potluck.errors import SettingError
+from potluck.config.process_info import find_place
 from potluck.integrations.keras.devices import has_other_processes
-from potluck.place import find_place
+from potluck.utils.errors import SettingError
 
 if TYPE_CHECKING:
     from potluck.integrations.keras.fit import PooledFit

@@ -8,11 +8,12 @@ from typing import Any
 
 import keras
 
-from potluck import lifeline, settings
-from potluck.diagnosis.system import system_facts
-from potluck.errors import Notes, PotluckError, SettingError
+from potluck.config import settings
+from potluck.config.process_info import Place, find_place
+from potluck.distributed import launcher_client
+from potluck.hardware.diagnosis.system import system_facts
 from potluck.hardware.precision import DeviceFacts, choose
-from potluck.place import Place, find_place
+from potluck.utils.errors import Notes, PotluckError, SettingError
 
 _POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 #: Of a GPU's memory, the part that its logical devices share by default. CUDA needs the rest.
@@ -85,7 +86,9 @@ def strategy(virtual: int | None = None, memory: str | None = None) -> Any:
         _notes().once("memory is set aside: TensorFlow limits only logical devices. Add --virtual N.")
     _take_over(place)
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-    return ExactMirroredStrategy([device.name for device in devices[: count or (1 if lifeline.is_held() else None)]])
+    return ExactMirroredStrategy(
+        [device.name for device in devices[: count or (1 if launcher_client.is_held() else None)]]
+    )
 
 
 def _gpus() -> list[Any]:
@@ -156,7 +159,7 @@ def _require_logical_devices(count: int, limits: list[int] | None) -> None:
 
 def _take_over(place: Place) -> None:
     """From here on this process is the whole run."""
-    lifeline.tell(lifeline.ALONE)
+    launcher_client.tell(launcher_client.ALONE)
     if place.rank > 0:
         sys.exit(0)
     unmet = [key for key, value in place.command_line.items() if key != "precision" and value]

@@ -9,11 +9,11 @@ import keras
 import torch
 
 from potluck.data import fingerprint, randomness
-from potluck.data.cursor import Bookmark, Pass
+from potluck.data.loop_tracker import Bookmark, Pass
 from potluck.data.shares import Share, cut, span
-from potluck.integrations.harness import Harness, Library
+from potluck.integrations.elastic import Regrouper
 from potluck.integrations.keras.weights import Weights, as_tensor
-from potluck.integrations.regrouping import Regrouper
+from potluck.integrations.runtime import Harness, Library
 
 _LIBRARY = Library(
     "potluck.keras",

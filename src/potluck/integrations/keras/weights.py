@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from potluck import wire
-from potluck.integrations.harness import Harness
-from potluck.strategies import agreement
-from potluck.strategies.compressed import average_statistics
+from potluck.integrations.runtime import Harness
+from potluck.parallel import consistency
+from potluck.parallel.sync.compressed import average_statistics
+from potluck.utils import wire
 
 
 def as_tensor(variable: Any) -> Tensor:
@@ -46,7 +46,7 @@ class Weights:
         self._harness = harness
         variables = list(model.weights)
         outline = [f"{'a' if v.trainable else 'an untrained'} {v.dtype}{list(v.shape)}" for v in variables]
-        agreement.require_same("model", [*outline, type(model.optimizer).__name__], harness.group)
+        consistency.require_same("model", [*outline, type(model.optimizer).__name__], harness.group)
         tensors = {id(variable): _torch_view(variable) for variable in variables}
         self._mirrors = [tensor for tensor in tensors.values() if isinstance(tensor, _Mirror)]
         trained = [tensors[id(variable)] for variable in model.trainable_weights]
@@ -58,7 +58,7 @@ class Weights:
         self._statistics = [t for key, t in tensors.items() if key in moving and t.is_floating_point()]
         harness.replicas.forget()
         with self.shown():
-            agreement.copy_from_main([tensor.data for tensor in [*trained, *untrained]], harness.group)
+            consistency.copy_from_main([tensor.data for tensor in [*trained, *untrained]], harness.group)
             embeddings = [tensors[id(variable)] for variable in model.trainable_weights if id(variable) in tables]
             harness.replicas.add_parameters(trained, embeddings)
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)

@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from potluck.integrations.libraries import require
+from potluck.utils.optional import require
 
 
 def _name() -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from potluck.data import randomness
-from potluck.data.cursor import Bookmark, Pass
 from potluck.data.loader import PreparedLoader, length_of
+from potluck.data.loop_tracker import Bookmark, Pass
 from potluck.data.shares import Share
-from potluck.integrations.harness import Harness
+from potluck.integrations.runtime import Harness
 
 
 class LightningLoader:

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from potluck.integrations.harness import Harness
+from potluck.integrations.runtime import Harness
 
 #: In these hooks Lightning logs each step by default, and in all others each epoch.
 _BY_STEP = (

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from potluck import wire
-from potluck.integrations.harness import Harness
-from potluck.integrations.lending import lent
+from potluck.integrations.elastic import Regrouper
+from potluck.integrations.file_broadcast import lent
 from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
-from potluck.integrations.regrouping import Regrouper
-from potluck.tensor_bytes import bytes_of
+from potluck.integrations.runtime import Harness
+from potluck.utils import wire
+from potluck.utils.tensor_bytes import bytes_of
 
 _KEY, _FILE = "potluck_loaders", "rescue.ckpt"
 _PROGRESS = ("epoch", "global_step", "loops", _KEY)

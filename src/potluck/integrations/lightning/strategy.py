@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from potluck import settings
-from potluck.errors import SettingError
+from potluck.config import settings
+from potluck.config.process_info import find_place
 from potluck.integrations.accelerate import operations
-from potluck.integrations.harness import Harness, Library
 from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
 from potluck.integrations.lightning.logs import SharedLog, metrics_untouched
 from potluck.integrations.lightning.resuming import Resumer
-from potluck.place import find_place
+from potluck.integrations.runtime import Harness, Library
+from potluck.utils.errors import SettingError
 
 _LIBRARY = Library(
     "potluck.lightning",

@@ -1,0 +1,81 @@
+"""Weighs the options, and gives one sentence of advice."""
+
+from typing import Any
+
+import torch
+
+from potluck.cli.plan.cards import Card, Hardware, one_a_machine, parse_hardware
+from potluck.cli.plan.models import load_workload
+from potluck.cli.plan.option import Option
+from potluck.cli.plan.request import Request
+from potluck.hardware.devices import name_of
+from potluck.hardware.headroom import size_of
+from potluck.parallel.footprint.peaks import Footprint
+from potluck.utils.errors import PotluckError, as_size
+
+#: One device is simpler, so it is advised unless several are this much faster or cheaper.
+_WORTH_SEVERAL = 1.25
+
+
+def make_plan(request: Request) -> dict[str, Any]:
+    workload, task, length = load_workload(request)
+    footprint, copies = Footprint(workload, request.batch, request.optimizer), request.settings.replicas or 1
+    if not footprint.trained:
+        raise PotluckError("this model has no weights that train. Unfreeze some.")
+    options = []
+    for hardware in request.hardware or [_this_machine()]:
+        if len(hardware.cards) % copies:
+            raise PotluckError(f"--replicas {copies} does not divide the {len(hardware.cards)} in {hardware.spec}.")
+        options.append(Option(hardware, footprint, request).assess())
+    parameters = list(workload.model.parameters())
+    return {
+        "model": request.model,
+        "parameters": sum(parameter.numel() for parameter in parameters),
+        "trained_parameters": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        "task": task,
+        "batch": request.batch,
+        "length": length,
+        "precision": request.settings.precision or "fp32",
+        "optimizer": request.optimizer,
+        "options": options,
+        "advice": advise(options, has_lora=request.lora is not None),
+    }
+
+
+def advise(options: list[dict[str, Any]], has_lora: bool) -> str:
+    usable = [
+        option | (option["would_fit_with"] or {}) for option in options if option["fits"] or option["would_fit_with"]
+    ]
+    if not usable:
+        least = min(sum(device["peak_tensor_bytes"] for device in option["devices"]) for option in options)
+        other = "a smaller model" if has_lora else "--lora 16 --dtype bf16"
+        return f"None of these fits: the step needs about {as_size(least)} in all, so try more memory or {other}."
+    is_priced = all(option["cost_per_1000_steps"] is not None for option in usable)
+    measure, best_word = ("cost_per_1000_steps", "cheapest a step") if is_priced else ("step_seconds", "fastest")
+    best = min(usable, key=lambda option: option[measure] * (_WORTH_SEVERAL if len(option["devices"]) > 1 else 1))
+    devices = best["devices"]
+    what = f"the one {devices[0]['name']}" if len(devices) == 1 else f"{best['hardware']} under {best['strategy']}"
+    what += f", with {' '.join(best['savers'])}" if "savers" in best else ""
+    if len(options) == 1:
+        reason = "it fits"
+    elif len(usable) == 1:
+        reason = "it is the only one that fits"
+    elif best[measure] == min(option[measure] for option in usable):
+        reason = f"it fits, and should be the {best_word}"
+    else:
+        reason = "it fits, and several devices would gain little"
+    return f"Use {what}: {reason}."
+
+
+def _this_machine() -> Hardware:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return parse_hardware("cpu")
+    cards: list[Card] = []
+    for index in range(torch.accelerator.device_count()):
+        device = torch.device(accelerator.type, index)
+        name = name_of(device)
+        twin = next((card for card in cards if card.name == name), None)
+        where = "mps" if device.type == "mps" else str(device)
+        cards.append(twin or Card(name, name, size_of(device, 1) or 0, device=where))
+    return Hardware("this machine", cards, one_a_machine(cards))

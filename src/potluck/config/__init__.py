@@ -1,0 +1,1 @@
+"""Settings, and this process's rank and environment."""

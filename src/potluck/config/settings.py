@@ -1,0 +1,201 @@
+"""A run's settings. The command line beats code, which beats potluck.toml."""
+
+import difflib
+import math
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from potluck.utils.errors import SettingError
+from potluck.utils.text import decode
+
+FILE_NAME = "potluck.toml"
+PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
+STRATEGIES = ("replicate", "shard", "split", "auto")
+SYNCS = ("exact", "compressed", "local", "auto")
+TRACKERS = ("stdout", "tensorboard", "wandb", "mlflow")
+
+_PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
+_BYTES = {p + unit: base**n for p, n in _PREFIXES.items() for unit, base in (("ib", 1024), ("", 1024), ("b", 1000))}
+_RATES = {p + unit: 1000**n / 8 for p, n in _PREFIXES.items() for unit in ("bit", "bit/s", "bps")}
+_TIMES = {"ms": 1e-3, "s": 1.0}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `Run` was asked for. None means that nobody asked."""
+
+    precision: str | None = None
+    strategy: str | None = None
+    sync: str | None = None
+    replicas: int | None = None
+    accumulate: int | None = None
+    micro_batches: int | None = None
+    activation_checkpointing: bool | None = None
+    offload_optimizer: bool | None = None
+    fused_loss: bool | None = None
+    checkpoint_dir: str | None = None
+    checkpoint_every: int | None = None
+    checkpoint_keep: int | None = None
+    log_to: list[str] | None = None
+    progress: bool | None = None
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def one_of(choices: tuple[str, ...]) -> Callable[[str, Any], str]:
+    def check(name: str, value: Any) -> str:
+        if value not in choices:
+            raise SettingError(f"{name} is {value!r}; use one of {', '.join(choices)}.{nearest(value, choices)}")
+        return str(value)
+
+    return check
+
+
+def mixed_precision(name: str, value: Any) -> str:
+    """A precision under Accelerate's name for it. YAML reads a bare `no` as false."""
+    word = "no" if value is False else str(getattr(value, "value", value)).lower()
+    if word == "fp8":
+        raise SettingError(f"{name} is 'fp8', which Potluck does not run. Use bf16.")
+    return "fp32" if word == "no" else one_of(("no", *PRECISIONS))(name, word)
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise SettingError(f"{name} is {value!r}; use a whole number, 1 or more.")
+    return int(value)
+
+
+def positive_numbers(name: str, value: Any) -> list[float]:
+    try:
+        numbers = [float(part) for part in (value.split(",") if isinstance(value, str) else value)]
+    except (TypeError, ValueError):
+        numbers = []
+    if not numbers or not all(math.isfinite(number) and number > 0 for number in numbers):
+        raise SettingError(f"{name} is {value!r}; use numbers above zero with commas between them, such as 3,1.")
+    return numbers
+
+
+def folder_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "://" in str(value):
+        raise SettingError(f"{name} is {value!r}; use the path of a folder on this machine.")
+    return os.path.expanduser(value)
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(f"{name} is {value!r}; use true or false.")
+    return value
+
+
+def _trackers(name: str, value: Any) -> list[str]:
+    parts = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    targets = [str(part).strip() for part in parts]
+    for target in targets:
+        if not target.endswith(".jsonl") and target.partition(":")[0] not in TRACKERS:
+            choices = f"a .jsonl file, {', '.join(TRACKERS)}"
+            raise SettingError(f"{name} has {target!r}; use any of {choices}.{nearest(target, TRACKERS)}")
+    return targets
+
+
+def _quantity(text: Any, units: Mapping[str, float]) -> float | None:
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]+)\s*", str(text).lower())
+    return float(found[1]) * units[found[2]] if found and found[2] in units else None
+
+
+def size_in_bytes(name: str, value: Any) -> int:
+    if not (size := int(_quantity(value, _BYTES) or 0)):
+        raise SettingError(f"{name} is {value!r}; use a size with its unit, such as 2GiB or 500MB.")
+    return size
+
+
+def _memory(name: str, value: Any) -> int | list[int]:
+    """One size for all devices, or one for each."""
+    parts = value if isinstance(value, list) else str(value).split(",")
+    sizes = [int(_quantity(part, _BYTES) or 0) for part in parts]
+    if not sizes or not all(sizes):
+        raise SettingError(f"{name} is {value!r}; use a size with its unit, such as 2GiB or 500MB.")
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
+def _link(name: str, value: Any) -> tuple[float, float]:
+    """Bytes a second, and the round trip in seconds."""
+    parts = str(value).split(",")
+    rates, delays = ([n for part in parts if (n := _quantity(part, units)) is not None] for units in (_RATES, _TIMES))
+    if len(rates) > 1 or len(delays) > 1 or len(rates + delays) < len(parts) or 0 in rates:
+        raise SettingError(f"{name} is {value!r}; use a speed, a round trip or both, such as 20mbit,80ms.")
+    return rates[0] if rates else math.inf, delays[0] if delays else 0.0
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "precision": one_of(PRECISIONS),
+    "strategy": one_of(STRATEGIES),
+    "sync": one_of(SYNCS),
+    "replicas": whole_number,
+    "accumulate": whole_number,
+    "micro_batches": whole_number,
+    "activation_checkpointing": _switch,
+    "offload_optimizer": _switch,
+    "fused_loss": _switch,
+    "checkpoint_dir": folder_path,
+    "checkpoint_every": whole_number,
+    "checkpoint_keep": whole_number,
+    "log_to": _trackers,
+    "progress": _switch,
+    "memory": _memory,
+    "speeds": positive_numbers,
+    "link": _link,
+    "devices": whole_number,
+    "virtual": whole_number,
+    "shares": positive_numbers,
+}
+
+
+def checked(values: Mapping[str, Any], naming: Callable[[str], str] = str) -> dict[str, Any]:
+    """The settings that are set, validated. `naming` gives a key as the user wrote it."""
+    for key in values.keys() - _CHECKS.keys():
+        raise SettingError(f"{naming(key)} is not a setting.{nearest(key, _CHECKS)} Settings: {', '.join(_CHECKS)}.")
+    return {key: _CHECKS[key](naming(key), value) for key, value in values.items() if value is not None}
+
+
+def only_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in _CHECKS}
+
+
+def as_flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def read_unchecked() -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode(Path(FILE_NAME).read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise SettingError(f"cannot read {FILE_NAME}: {error}. Correct the file or remove it.") from None
+
+
+def read_file() -> dict[str, Any]:
+    """The settings in the working folder's potluck.toml, if it has one."""
+    return checked(read_unchecked(), lambda key: f"{key} in {FILE_NAME}")
+
+
+def resolve(command_line: Mapping[str, Any], code: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """The settings in force, and a note for each one in code that the command line overrules."""
+    code = checked(code)
+    notes = [
+        f"{as_flag(key)} {command_line[key]} overrules {key}={value!r} in the script."
+        for key, value in code.items()
+        if command_line.get(key, value) != value
+    ]
+    merged = {**read_file(), **code, **command_line}
+    if merged.get("checkpoint_every") and not merged.get("checkpoint_dir"):
+        raise SettingError("checkpoint_every is set, but checkpoint_dir is not. Name the folder to save in.")
+    return Settings(**{key: merged.get(key) for key in Settings.__dataclass_fields__}), notes

@@ -1,0 +1,160 @@
+"""Deals batches by index: rank 0 draws them as the plain loader would, and each rank gets a share."""
+
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import RandomSampler
+
+from potluck.data import randomness
+from potluck.data.fingerprint import digest
+from potluck.data.loop_tracker import Bookmark
+from potluck.data.shares import Proportions, Share, cut, span
+from potluck.distributed.communicator import Group
+from potluck.utils import wire
+from potluck.utils.errors import PotluckError
+
+
+class Deal:
+    """One pass over a sampler.
+
+    Batches are drawn `lead` at a time, and always from the script's own loop, so that the ranks meet at the same
+    batch however far their DataLoader workers read ahead.
+    """
+
+    def __init__(
+        self, source: Iterable[Any], group: Group, proportions: Proportions, lead: int, start: Bookmark, ahead: int = 0
+    ) -> None:
+        """`ahead` is the most batches that any rank's workers read ahead."""
+        self._source = source
+        self._group = group
+        self._proportions = proportions
+        # Fixed so far ahead that no rank has cut that batch yet.
+        self._coming = deque([proportions.current] * (ahead + 1))
+        self._lead = lead
+        self._start = start
+        self._whole = False
+        self._same_order: bool | None = None
+        self._draws: Iterator[Any] = iter(())
+        self._waiting: deque[Any] = deque()
+        self._shares: deque[Share] = deque()
+        self._drawn = 0
+        self._taken = 0
+        self._ended = False
+        self._unspent: tuple[Any, Tensor] | None = None
+
+    def start(self, whole: bool) -> Iterator[Any]:
+        """This rank's indices for each batch; or, if `whole`, each draw uncut."""
+        if self._group.rank == 0:
+            # Not lazily: a sampler that shuffles in __iter__ must do so before the loader draws its seed.
+            self._draws = iter(self._source)
+        self._whole = whole
+        return self._hand_out(whole) if self._lead or whole else self._pass_on()
+
+    def catch_up(self) -> bool:
+        """Make the first draw, and skip what the bookmark has done. Says whether the order is the bookmark's."""
+        if self._same_order is not None or self._group.rank > 0:
+            return self._same_order is not False
+        start = self._start
+        if start.at_draw is None:
+            start.at_draw = randomness.get_states()
+        else:
+            randomness.set_states(start.at_draw)
+        head = [self._listed(batch) for batch in itertools.islice(self._draws, 1)]
+        first = digest(head[0] if self._whole else list(head[0])[:1])[0] if head else 0
+        self._same_order, start.first = start.first in (None, first), first
+        sampler = getattr(self._source, "sampler", self._source)
+        if type(sampler) is RandomSampler and sampler.generator and not sampler.replacement:
+            self._unspent = sampler.generator, sampler.generator.get_state()
+        self._draws = itertools.chain(head, self._draws)
+        # By samples, so that the batch size may change between a save and a load.
+        left = start.batches if self._whole else start.samples
+        while left > 0 and (batch := next(self._draws, None)) is not None:
+            batch = self._listed(batch)
+            left -= 1 if self._whole else len(batch)
+            if left < 0:
+                self._draws = itertools.chain([batch[left:]], self._draws)
+        return self._same_order
+
+    def next_share(self) -> Share:
+        """The share of the batch that the loader has just returned."""
+        self._taken += 1
+        while not self._ended and self._drawn < self._taken + self._lead:
+            self._draw()
+        if self._group.size > 1:
+            self._coming.append(self._proportions.current)
+        share = self._shares.popleft()
+        share.is_last = self._ended and self._taken == self._drawn
+        return share
+
+    def abandon(self) -> None:
+        """Leave a shuffling sampler's own generator where a plain loop that stops early leaves it."""
+        if self._unspent is not None:
+            self._unspent[0].set_state(self._unspent[1])
+
+    def _pass_on(self) -> Iterator[Any]:
+        """One rank, with no need to look ahead. This is most of what a step costs there, so it does little."""
+        self.catch_up()
+        self._drawn = sys.maxsize
+        for batch in self._draws:
+            batch = batch if type(batch) is list else self._listed(batch)
+            self._shares.append(Share((len(batch),), 0, False, batch))
+            yield batch
+        self._unspent = None
+
+    def _hand_out(self, whole: bool) -> Iterator[Any]:
+        while True:
+            if not self._waiting and not self._ended:
+                self._draw()
+            if not self._waiting:
+                self._unspent = None
+                return
+            batch = self._waiting.popleft()
+            proportions = self._coming.popleft() if self._group.size > 1 else (1.0,)
+            sizes = () if whole else cut(len(batch), proportions)
+            self._shares.append(Share(sizes, self._group.lane, False, batch))
+            if whole or self._group.size == 1:
+                yield batch
+            else:
+                yield batch[span(sizes, self._group.lane)]
+
+    def _draw(self) -> None:
+        wanted = max(self._lead, 1)
+        if not self._drawn:
+            self.catch_up()
+        batches = list(map(self._listed, itertools.islice(self._draws, wanted)))
+        if self._group.size > 1:
+            try:
+                message = wire.encode(batches)
+            except PotluckError as error:
+                raise PotluckError(f"the sampler's indices must reach every rank, but {error}") from None
+            batches = wire.decode(self._group.share("the start of a loader's batches", message))
+        self._waiting.extend(batches)
+        self._drawn += len(batches)
+        self._ended = len(batches) < wanted
+
+    def _listed(self, batch: Any) -> Any:
+        """A copy, since some samplers refill one list."""
+        if type(batch) is not list and isinstance(batch, str | bytes | tuple | dict | Tensor | np.ndarray):
+            return batch
+        return list(batch) if hasattr(batch, "__iter__") else batch
+
+
+class Dealer:
+    """Stands in for a DataLoader's sampler. Persistent workers keep it, so it outlives each deal."""
+
+    deal: Deal
+
+    def __init__(self, source: Any, whole: bool) -> None:
+        self._source = source
+        self._whole = whole
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.deal.start(self._whole)
+
+    def __len__(self) -> int:
+        return len(self._source)

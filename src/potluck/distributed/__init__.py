@@ -1,0 +1,1 @@
+"""Collectives, and the pool's transport. It knows nothing of models."""

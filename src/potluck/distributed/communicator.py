@@ -1,0 +1,264 @@
+"""The collectives that everything above uses, whatever the backend.
+
+Every exchange opens with a *meeting*: one all-gather of a fixed-size card that says what each rank is doing, and
+where. Cards always match in size, so ranks that have parted ways are named at once, and never hang or sum garbage.
+The other exchanges carry no card, and may only follow a meeting.
+"""
+
+import contextlib
+import json
+import struct
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError, users_line
+from potluck.utils.tensor_bytes import bytes_of
+
+#: The label of a rank that has left a loop early, perhaps because it is failing.
+LEAVING = "an early end of a loop"
+_T = TypeVar("_T")
+_INLINE = 384
+_CARD = struct.Struct(f"<48s72sQ{_INLINE}s")
+_LENGTH = struct.Struct("<Q")
+# If one of Gloo's threads frees a collective, it needs Python's lock, and aborts a process that is just exiting.
+# So the last few meetings, with which every run ends, are kept here.
+_LATEST_MEETINGS: deque[Any] = deque(maxlen=8)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+
+
+@dataclass
+class Usage:
+    """What this rank has spent on collectives."""
+
+    waited: float = 0.0
+    sent: int = 0
+    #: Meetings that were waited for at once.
+    meetings: int = 0
+    #: Seconds in shrinking and expanding messages, and in writing checkpoints.
+    coding: float = 0.0
+    saving: float = 0.0
+    #: Called before each one starts, on a device that is slowed on purpose.
+    pace: Callable[[], None] | None = None
+    #: Called when one fails because a rank is gone, in a pool that goes on without it. It does not return.
+    on_loss: Callable[[], None] | None = None
+
+    def start(self, size: int, call: Callable[..., Any], *arguments: Any) -> Any:
+        if self.pace is not None:
+            self.pace()
+        self.sent += size
+        # A pool sends on this thread, and holds it up when the link is full.
+        started = time.perf_counter()
+        work = call(*arguments)
+        self.waited += time.perf_counter() - started
+        return work
+
+    @contextlib.contextmanager
+    def spent_coding(self) -> Iterator[None]:
+        if self.pace is not None:
+            self.pace()
+        started = time.perf_counter()
+        yield
+        if self.pace is not None:
+            self.pace()
+        self.coding += time.perf_counter() - started
+
+
+class Pending:
+    """A collective under way."""
+
+    def __init__(self, work: Any, usage: Usage | None = None, then: Callable[[], object] | None = None) -> None:
+        self._usage = usage
+        self._work = work
+        self._then = then
+
+    def done(self) -> bool:
+        return self._work is None or bool(self._work.is_completed())
+
+    def wait(self) -> None:
+        work, self._work = self._work, None
+        if work is None:
+            return
+        started = time.perf_counter()
+        try:
+            work.wait()
+        except PoolEndedError:
+            if self._usage is not None and self._usage.on_loss is not None:
+                self._usage.on_loss()
+            raise
+        except PotluckError:
+            raise
+        except RuntimeError as error:
+            raise PeerLostError(f"lost contact with another rank: {str(error).splitlines()[0]}") from error
+        if self._usage is not None:
+            self._usage.waited += time.perf_counter() - started
+        if self._then is not None:
+            self._then()
+
+
+class Parcel:
+    """Every rank's message, on its way."""
+
+    def __init__(self, pending: Pending, contents: Callable[[], list[bytes]]) -> None:
+        self._pending = pending
+        self._contents = contents
+
+    def wait(self) -> list[bytes]:
+        self._pending.wait()
+        return self._contents()
+
+
+class Meeting:
+    """An all-gather of cards, under way."""
+
+    def __init__(self, pending: Pending, cards: list[torch.Tensor]) -> None:
+        self._pending = pending
+        self._cards = cards
+
+    def done(self) -> bool:
+        return self._pending.done()
+
+    def wait(self) -> list[tuple[int, bytes]]:
+        """Each rank's message: its length, and as much of it as fits on a card."""
+        self._pending.wait()
+        cards = [_CARD.unpack(card.numpy().data) for card in self._cards]
+        if any(card[0] != cards[0][0] for card in cards):
+            calls = [[field.rstrip(b"\0").decode(errors="replace") for field in card[:2]] for card in cards]
+            is_secondary = any(label == LEAVING for label, _ in calls)
+            raise (PeerLostError if is_secondary else PotluckError)(explain_parting(calls))
+        return [(length, inline[:length]) for _, _, length, inline in cards]
+
+
+def explain_parting(calls: Sequence[Sequence[str]]) -> str:
+    """`calls` holds each rank's call and its line."""
+    doing: dict[str, list[int]] = {}
+    for rank, (label, line) in enumerate(calls):
+        doing.setdefault(f"{label} ({line})" if line else label, []).append(rank)
+    places = "; ".join(f"{name_ranks(ranks)} reached {place}" for place, ranks in doing.items())
+    return (
+        f"the ranks are in different calls: {places}. Every rank must make these calls in the same order: "
+        "move them out of `if run.is_main:`, and decide when to stop or skip from a `run.mean` value."
+    )
+
+
+class Group:
+    """A run's ranks, or some of them. `host` carries CPU tensors; `direct` carries device tensors, if anything can."""
+
+    def __init__(self, host: Any = None) -> None:
+        self.host = host
+        self.direct: Any = None
+        self.usage = Usage()
+        self.rank: int = host.rank() if host is not None else 0
+        self.size: int = host.size() if host is not None else 1
+        #: How many consecutive ranks work on each share of a batch: more than one only under `split`.
+        self.lane_width = 1
+
+    @property
+    def lane(self) -> int:
+        """Which share of a batch is this rank's."""
+        return self.rank // self.lane_width
+
+    def one_a_lane(self, values: Sequence[_T]) -> list[_T]:
+        return list(values[:: self.lane_width])
+
+    def begin(self, label: str, message: bytes = b"") -> Meeting:
+        line = users_line(sys._getframe(1)).encode()[-72:]
+        mine = torch.frombuffer(bytearray(_CARD.pack(label.encode(), line, len(message), message)), dtype=torch.uint8)
+        if self.size == 1:
+            return Meeting(Pending(None), [mine])
+        cards = [torch.empty_like(mine) for _ in range(self.size)]
+        _LATEST_MEETINGS.append(work := self.usage.start(_CARD.size, self.host.allgather, [cards], [mine]))
+        return Meeting(Pending(work, self.usage), cards)
+
+    def meet(self, label: str, message: bytes = b"") -> list[bytes]:
+        """Every rank's message. One round if all are short, else two."""
+        if self.size == 1:
+            return [message]
+        self.usage.meetings += 1
+        starts = self.begin(label, message).wait()
+        longest = max(length for length, _ in starts)
+        if longest <= _INLINE:
+            return [start for _, start in starts]
+        rests = self._gather_padded(message[_INLINE:], longest - _INLINE).wait()
+        return [(start + rest)[:length] for (length, start), rest in zip(starts, rests, strict=True)]
+
+    def meet_json(self, label: str, value: Any) -> list[Any]:
+        return [json.loads(message) for message in self.meet(label, json.dumps(value).encode())]
+
+    def share(self, label: str, message: bytes) -> bytes:
+        """Rank 0's message."""
+        if self.size == 1:
+            return message
+        if self.rank == 0 and self.usage.on_loss is not None:
+            return self._share_despite_loss(label, message)
+        length, inline = self.begin(label, message if self.rank == 0 else b"").wait()[0]
+        if length <= _INLINE:
+            return inline
+        buffer = torch.frombuffer(bytearray(message if self.rank == 0 else length), dtype=torch.uint8)
+        self.broadcast(buffer).wait()
+        return bytes(bytes_of(buffer))
+
+    @property
+    def posts_any_size(self) -> bool:
+        """Whether `post` needs no round of its own to compare sizes."""
+        return hasattr(self.host, "all_gather_bytes")
+
+    def post(self, message: bytes, same_size: bool = False) -> Parcel:
+        """Start sending a message to all. With `same_size`, the caller vouches that all ranks' are equally long."""
+        if self.posts_any_size:
+            messages: list[bytes] = []
+            work = self.usage.start(len(message), self.host.all_gather_bytes, message, messages)
+            return Parcel(Pending(work, self.usage), lambda: messages)
+        if same_size:
+            return self._gather_padded(message, len(message))
+        lengths = [_LENGTH.unpack(raw)[0] for raw in self._gather_padded(_LENGTH.pack(len(message)), 8).wait()]
+        padded = self._gather_padded(message, max(lengths))
+        return Parcel(Pending(None), lambda: [raw[:n] for raw, n in zip(padded.wait(), lengths, strict=True)])
+
+    def all_reduce(self, tensor: torch.Tensor) -> Pending:
+        """Start summing a contiguous tensor in place."""
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return self._start(real, real.nbytes, lambda group, staged: group.allreduce([staged]))
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> Pending:
+        """Start copying one rank's values into a contiguous tensor."""
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        size = tensor.nbytes if self.rank == root else 0
+        return self._start(tensor, size, lambda group, staged: group.broadcast([staged], options))
+
+    def _share_despite_loss(self, label: str, message: bytes) -> bytes:
+        """Rank 0 needs no answer. Going on, it reaches the end of the epoch, which can then be saved."""
+        on_loss, self.usage.on_loss = self.usage.on_loss, None
+        try:
+            with contextlib.suppress(PoolEndedError):
+                self.share(label, message)
+        finally:
+            self.usage.on_loss = on_loss
+        return message
+
+    def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Pending:
+        if self.size == 1:
+            return Pending(None)
+        usage = self.usage
+        if tensor.device.type == "cpu":
+            return Pending(usage.start(size, call, self.host, tensor), usage)
+        if self.direct is not None:
+            return Pending(usage.start(size, call, self.direct, tensor), usage)
+        staged = tensor.cpu()
+        return Pending(usage.start(size, call, self.host, staged), usage, lambda: tensor.copy_(staged))
+
+    def _gather_padded(self, message: bytes, size: int) -> Parcel:
+        mine = torch.frombuffer(bytearray(message.ljust(size or 1, b"\0")), dtype=torch.uint8)
+        parts = [torch.empty_like(mine) for _ in range(self.size)]
+        work = self.usage.start(size, self.host.allgather, [parts], [mine])
+        return Parcel(Pending(work, self.usage), lambda: [bytes(bytes_of(part))[:size] for part in parts])

@@ -1,0 +1,80 @@
+"""A worker's line to its launcher. Reports go up it, and the worker exits when it breaks."""
+
+import _thread
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+
+from potluck.utils.errors import say
+
+VARIABLE = "POTLUCK_LIFELINE"
+#: What a worker can report: it has made a Run, and that Run will save when it gets a signal.
+RUNNING, SAVES = "running", "saves"
+#: One process drives all the devices, so the others are not needed.
+ALONE = "alone"
+#: From rank 0 of a pool: training has begun, with the text RESUMABLE or why it is not; a machine only slows it.
+TRAINING, RESUMABLE, DRAG = "training", "resumable", "drag"
+#: How it can end: it failed; it failed only because another rank did; it was asked to stop; its pool starts again.
+FAILED, BEREFT, STOPPED, REGROUPING = "failed", "bereft", "stopped", "regrouping"
+SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."
+
+#: The latest that the launcher has said, by topic.
+heard: dict[str, Any] = {}
+#: In a pool, what to do when one of torch's own collectives finds a rank gone.
+on_loss: Callable[[], None] | None = None
+_line: socket.socket | None = None
+
+
+class Regrouping(BaseException):
+    """Ends the script so that it can start again. It is no `Exception`, which a loop might catch and skip."""
+
+
+def hold() -> None:
+    global _line
+    port, token = os.environ.pop(VARIABLE).split(":")
+    _line = socket.create_connection(("127.0.0.1", int(port)))
+    _line.sendall(f"{token}\n".encode())
+    threading.Thread(target=_exit_when_broken, args=(_line,), name="potluck-lifeline", daemon=True).start()
+
+
+def is_held() -> bool:
+    return _line is not None
+
+
+def tell(kind: str, text: str = "", status: int = 1) -> None:
+    """Does nothing in a process that no launcher started."""
+    if _line is not None:
+        with contextlib.suppress(OSError):
+            _line.sendall(json.dumps([kind, text[-100_000:], status]).encode() + b"\n")
+
+
+def leave_to_regroup() -> NoReturn:
+    sys.stdout.flush()
+    tell(REGROUPING)
+    raise Regrouping
+
+
+def _exit_when_broken(line: socket.socket) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        # Unbuffered: a buffer's lock, held by this thread, would hang a forked child and the interpreter's exit.
+        pending = b""
+        while data := line.recv(1 << 16):
+            *messages, pending = (pending + data).split(b"\n")
+            for message in messages:
+                heard.update(json.loads(message))
+                if "say" in heard:
+                    say(heard.pop("say"))
+                if heard.pop("interrupt", False):
+                    _thread.interrupt_main()
+    # Such as DataLoader workers, which would take seconds to notice.
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process().children(recursive=True):
+            child.kill()
+    os._exit(1)

@@ -1,0 +1,276 @@
+"""A torch.distributed backend whose tensors travel through the pool.
+
+A collective sends at once, on the caller's thread, and receives on the group's own thread. So several can be in
+flight and share one wait for the link's latency. Sums are taken in rank order, which makes them equal everywhere.
+"""
+
+import atexit
+import functools
+import queue
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from potluck.config.process_info import Place
+from potluck.distributed.pool.frames import Header
+from potluck.distributed.pool.mailbox import Mailbox
+from potluck.distributed.pool.packets import EVERYONE
+from potluck.utils.errors import PotluckError
+from potluck.utils.tensor_bytes import bytes_of, dtype_name, tensor_from
+
+NAME = "potluck"
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+def join_process_group(place: Place) -> Mailbox:
+    assert place.pool_port is not None
+    mailbox = Mailbox(place.pool_port, place.pool_token, place.rank)
+    atexit.register(mailbox.close)
+
+    def create(options: Any, _: Any) -> "PoolGroup":
+        ranks = list(options.global_ranks_in_group) or list(range(place.world_size))
+        return PoolGroup(mailbox, options.group_rank, ranks, options.group_id, len(ranks) == place.world_size)
+
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+    dist.init_process_group(NAME, store=dist.HashStore(), rank=place.rank, world_size=place.world_size)
+    return mailbox
+
+
+class _Work(dist.Work):
+    def __init__(self, finish: Callable[[], object], results: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._finish: Callable[[], object] | None = finish
+        self._results = list(results)
+        self._done = threading.Event()
+        self._error: Exception | None = None
+        self._future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+
+    def complete(self) -> None:
+        finish, self._finish = self._finish, None
+        assert finish is not None
+        try:
+            with torch.inference_mode():
+                finish()
+        except Exception as error:
+            self._error = error
+        if self._error is None:
+            self._future.set_result(self._results)
+        else:
+            self._future.set_exception(self._error)  # type: ignore[arg-type]
+        self._done.set()
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._done.wait()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def get_future(self) -> Any:
+        # DDP reads a future from C++, where only an exception raised in a callback counts as an error.
+        return self._future.then(lambda future: future.value())
+
+
+def _combine(parts: Sequence[Tensor], options: Any) -> Tensor:
+    name = "SUM" if options is None else options.reduceOp.op.name
+    if name not in _COMBINE:
+        raise PotluckError(f"a pool cannot reduce with {name}; use one of {', '.join(_COMBINE)}.")
+    total = functools.reduce(_COMBINE[name], parts)
+    return total / len(parts) if name == "AVG" else total
+
+
+class PoolGroup(dist.ProcessGroup):
+    def __init__(self, mailbox: Mailbox, rank: int, ranks: list[int], name: str, whole_pool: bool) -> None:
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type, unused-ignore]
+        self._mailbox = mailbox
+        self._me = rank
+        self._ranks = ranks
+        self._others = [other for other in range(len(ranks)) if other != rank]
+        self._everyone_else = [EVERYONE] if whole_pool else [ranks[other] for other in self._others]
+        self._name = name
+        self._number = zlib.crc32(name.encode())
+        self._issued = 0
+        self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._complete_in_order, name="potluck-collectives", daemon=True)
+        self._thread.start()
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._issued
+
+    def shutdown(self) -> None:
+        self._queue.put(None)
+        self._thread.join(1)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+        (tensor,) = tensors
+        header = self._header("all_reduce", tensor)
+        # Two ranks swap, in half a round trip. More go through the first, so that each sends and receives once.
+        swap = len(self._ranks) == 2
+        if swap or self._me != 0:
+            self._send(self._others[0], header, tensor)
+
+        def finish() -> None:
+            if swap or self._me == 0:
+                tensor.copy_(_combine(self._collect(header, tensor), opts))
+                if not swap:
+                    self._send_to_all(header, tensor)
+            else:
+                tensor.copy_(self._receive(0, header, tensor))
+
+        return self._later(finish, tensors)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+        (tensor,) = tensors
+        header, root = self._header("broadcast", tensor), 0 if opts is None else opts.rootRank
+        if self._me == root:
+            self._send_to_all(header, tensor)
+        return self._later(lambda: self._me == root or tensor.copy_(self._receive(root, header, tensor)), tensors)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:
+        (tensor,), (parts,) = inputs, outputs
+        header = self._header("all_gather", tensor)
+        self._send_to_all(header, tensor)
+        return self._later(lambda: _fill(parts, self._collect(header, tensor)), parts)
+
+    def all_gather_bytes(self, message: bytes, messages: list[bytes]) -> _Work:
+        """Potluck's own: the ranks' messages may differ in length. They are added to `messages`."""
+        self._issued += 1
+        header = Header("post", "uint8", (len(message),), self._number, self._issued)
+        for target in self._everyone_else:
+            self._mailbox.send(target, header, memoryview(message))
+
+        def message_of(rank: int) -> bytes:
+            return message if rank == self._ranks[self._me] else bytes(self._mailbox.receive(rank, header).payload)
+
+        return self._later(lambda: messages.extend(map(message_of, self._ranks)), [])
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
+        return self.allgather([output.view(len(self._ranks), -1).unbind()], [tensor.reshape(-1)])
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+        (output,), (parts,) = outputs, inputs
+        header = self._header("reduce_scatter", parts[self._me])
+        for other in self._others:
+            self._send(other, _reshaped(header, parts[other]), parts[other])
+        return self._later(lambda: _fill(outputs, [_combine(self._collect(header, parts[self._me]), opts)]), [output])
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
+        return self.reduce_scatter([output], [tensor.reshape(len(self._ranks), -1).unbind()], opts)
+
+    # The same two, under the names that earlier versions of torch call.
+    _allgather_base = all_gather_single  # type: ignore[assignment, unused-ignore]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment, unused-ignore]
+
+    def reduce(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
+        (tensor,) = tensors
+        header, is_root = self._header("reduce", tensor), self._me == opts.rootRank
+        if not is_root:
+            self._send(opts.rootRank, header, tensor)
+        return self._later(lambda: is_root and tensor.copy_(_combine(self._collect(header, tensor), opts)), tensors)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> _Work:  # type: ignore[override]
+        (tensor,) = inputs
+        header = self._header("gather", tensor)
+        if self._me == opts.rootRank:
+            return self._later(lambda: _fill(outputs[0], self._collect(header, tensor)), outputs[0])
+        self._send(opts.rootRank, header, tensor)
+        return self._later(lambda: None, [])
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> _Work:  # type: ignore[override]
+        (output,) = outputs
+        header, root = self._header("scatter", output), opts.rootRank
+        if self._me != root:
+            return self._later(lambda: output.copy_(self._receive(root, header, output)), outputs)
+        for other in self._others:
+            self._send(other, _reshaped(header, inputs[0][other]), inputs[0][other])
+        return self._later(lambda: output.copy_(inputs[0][root]), outputs)
+
+    def barrier(self, opts: Any = None) -> _Work:
+        nothing = torch.empty(0, dtype=torch.uint8)
+        header = self._header("barrier", nothing)
+        self._send_to_all(header, nothing)
+        return self._later(lambda: self._collect(header, nothing), [])
+
+    def send(self, tensors: Any, target: int, tag: int = 0) -> _Work:  # type: ignore[override, unused-ignore]
+        (tensor,) = tensors
+        self._send(target, self._header("send", tensor, tag), tensor)
+        work = _Work(lambda: None, tensors)
+        work.complete()
+        return work
+
+    def recv(self, tensors: Any, source: int, tag: int = 0) -> _Work:  # type: ignore[override, unused-ignore]
+        (tensor,) = tensors
+        header = self._header("send", tensor, tag)
+        return self._later(lambda: tensor.copy_(self._receive(source, header, tensor)), tensors)
+
+    def receive_bytes(self, size: int, source: int) -> bytearray:
+        """Potluck's own: a `recv` on the caller's thread, so that one slow rank does not hold up another's."""
+        return self._mailbox.receive(self._ranks[source], Header("send", "uint8", (size,), self._number, 0)).payload
+
+    def _unsupported(self, *_: Any, **__: Any) -> Any:
+        raise PotluckError("a pool has no all-to-all, and no recv without a source. Use all_gather, or send and recv.")
+
+    alltoall = alltoall_base = all_to_all_single = recv_anysource = _unsupported
+
+    def _header(self, operation: str, tensor: Tensor, tag: int | None = None) -> Header:
+        self._issued += tag is None
+        sequence = self._issued if tag is None else tag
+        return Header(operation, dtype_name(tensor.dtype), tuple(tensor.shape), self._number, sequence)
+
+    def _send(self, target: int, header: Header, tensor: Tensor) -> None:
+        self._mailbox.send(self._ranks[target], header, bytes_of(tensor))
+
+    def _send_to_all(self, header: Header, tensor: Tensor) -> None:
+        payload = bytes_of(tensor)
+        for target in self._everyone_else:
+            self._mailbox.send(target, header, payload)
+
+    def _receive(self, source: int, header: Header, like: Tensor) -> Tensor:
+        return tensor_from(self._mailbox.receive(self._ranks[source], header).payload, like.dtype, like.shape)
+
+    def _collect(self, header: Header, mine: Tensor) -> list[Tensor]:
+        return [mine.cpu() if r == self._me else self._receive(r, header, mine) for r in range(len(self._ranks))]
+
+    def _later(self, finish: Callable[[], object], results: Sequence[Tensor]) -> _Work:
+        work = _Work(finish, results)
+        self._queue.put(work)
+        return work
+
+    def _complete_in_order(self) -> None:
+        while (work := self._queue.get()) is not None:
+            work.complete()
+            del work
+
+
+def _reshaped(header: Header, tensor: Tensor) -> Header:
+    return Header(header.operation, header.dtype, tuple(tensor.shape), header.group, header.sequence)
+
+
+def _fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value.view_as(target))

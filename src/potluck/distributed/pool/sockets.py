@@ -1,0 +1,100 @@
+"""WebSocket clients and servers, set up for bulk ciphertext."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.connection import Connection
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.exceptions import WebSocketException
+
+from potluck.distributed.pool.coalescing import GulpingClient
+from potluck.distributed.pool.handshake_limits import Lobby
+from potluck.distributed.pool.packets import MAX_BODY
+from potluck.utils.errors import PotluckError
+
+HANDSHAKE_SECONDS = 10
+DIAL_ERRORS = (OSError, EOFError, WebSocketException)
+
+# A stranger's failed handshake is not the user's problem.
+_SILENT = logging.Logger("potluck.websockets", level=logging.CRITICAL + 1)
+_OPTIONS: dict[str, Any] = {
+    "compression": None,
+    "max_size": 2 * MAX_BODY,
+    "max_queue": 4,
+    "open_timeout": HANDSHAKE_SECONDS,
+    "close_timeout": 2,
+    "logger": _SILENT,
+    # A ping tests one hop and queues behind data. Links have an end-to-end heartbeat instead.
+    "ping_interval": None,
+}
+
+
+async def dial(
+    url: str, *, ping: bool = False, direct: bool = False, patience: float = HANDSHAKE_SECONDS
+) -> ClientConnection:
+    options = {**_OPTIONS, "ping_interval": 10 if ping else None, "open_timeout": patience}
+    options["create_connection"] = GulpingClient
+    # A proxy that the environment names is honoured. Loopback goes direct, unless it is wss:// and the proxy is here.
+    proxies = [proxy for scheme, proxy in getproxies().items() if scheme != "no"]
+    is_out_of_reach = _is_local(url) and not (url.startswith("wss:") and all(map(_is_local, proxies)))
+    try:
+        return await connect(url, proxy=None if is_out_of_reach or direct else True, **options)
+    except ImportError:
+        raise PotluckError("a SOCKS proxy needs a package: pip install 'python-socks[asyncio]'") from None
+
+
+def _is_local(url: str) -> bool:
+    return urlsplit(url if "://" in url else f"//{url}").hostname in ("127.0.0.1", "::1", "localhost")
+
+
+async def hang_up(connection: Connection) -> None:
+    """A polite close waits for the other end, which may never read it."""
+    try:
+        await asyncio.wait_for(connection.close(), 2)
+    except TimeoutError:
+        pass
+    finally:
+        connection.transport.abort()
+
+
+async def listen(
+    handler: Callable[[ServerConnection], Awaitable[None]],
+    host: str,
+    port: int,
+    *,
+    ping: bool = False,
+    lobby: Lobby | None = None,
+) -> Server:
+    options = {**_OPTIONS, "ping_interval": 10 if ping else None, "backlog": 512}
+    try:
+        return await serve(handler, host, port, create_connection=lobby.connection_class if lobby else None, **options)
+    except OSError as error:
+        raise PotluckError(
+            f"cannot listen on {host}:{port}: {describe_failure(error)}. "
+            "Choose a free port, and an address of this machine (0.0.0.0 means all of them)."
+        ) from None
+
+
+def bound_port(server: Server) -> int:
+    return int(next(iter(server.sockets)).getsockname()[1])
+
+
+def route_of(connection: ServerConnection) -> tuple[str, str]:
+    """The last two parts of the path, a verb and a name. A reverse proxy may put more before them."""
+    assert connection.request is not None
+    verb, name = ["", "", *connection.request.path.split("/")][-2:]
+    return verb, name
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error) or type(error).__name__

@@ -1,0 +1,64 @@
+"""Ctrl-C and SIGTERM as a request to stop at the next step, which all ranks come to share."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from potluck.distributed import launcher_client
+
+
+class Stopped(SystemExit):
+    """The run has saved and stopped on request. It ends the script as `sys.exit` does."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(128 + signal_number)
+        self.message = message
+
+
+class Halt:
+    def __init__(self) -> None:
+        #: The signal that reached this rank, and the one that all ranks know of; or 0.
+        self.asked = 0
+        self.agreed = 0
+        #: The same for a pool's wish to start its workers again with other members.
+        self.regroup_asked = self.regroup_agreed = False
+        #: Under local sync: the loss of a rank will be dealt with when the step has ended; and there has been one.
+        self.can_put_off_loss = self.has_lost_a_rank = False
+
+    def notice_regroup(self, rank: int, world_size: int) -> None:
+        """Rank 0 hears of it from the launcher, and tells the others with the next step."""
+        self.regroup_asked = rank == 0 and bool(launcher_client.heard.get("regroup"))
+        if world_size == 1:
+            self.regroup_agreed = self.regroup_asked
+
+    def call_off_regroup(self) -> None:
+        self.regroup_agreed = self.regroup_asked = launcher_client.heard["regroup"] = False
+
+    def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
+        """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        owner = os.getpid()
+        earlier: dict[int, Any] = {}
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            # A launcher passes signals on, so they may come twice. It counts them itself.
+            if self.asked and launcher_client.is_held():
+                return
+            if not self.asked and is_training():
+                self.asked, self.agreed = number, number if alone else self.agreed
+                if os.getpid() == owner and not launcher_client.is_held():
+                    os.write(2, f"potluck: {launcher_client.SAVING_NOTICE}\n".encode())
+            elif callable(earlier[number]):
+                earlier[number](number, frame)
+            elif self.asked or earlier[number] != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            earlier[number] = signal.signal(number, handle)
+        launcher_client.tell(launcher_client.SAVES)
+        return True

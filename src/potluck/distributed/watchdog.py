@@ -1,0 +1,171 @@
+"""Says who is being waited for, and where it is. It ends the run only if the ranks can never meet.
+
+A rank posts where it stands when it has started no collective for a second, so a healthy run sends nothing.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any, NamedTuple, Protocol
+
+import torch.distributed as dist
+
+from potluck.distributed import launcher_client
+from potluck.distributed.communicator import explain_parting, name_ranks
+from potluck.utils.errors import is_users_file, say
+from potluck.utils.main_stack import main_stack
+
+END = "the end of the script"
+_TICK_SECONDS = 0.4
+_STALL_SECONDS = 1.0
+_SLOW_SECONDS = 10.0
+#: What the other ranks posted may be out of date, so it must be seen this many times running.
+_SIGHTINGS = 3
+_C10D = dist.distributed_c10d.__file__ if dist.is_available() else ""
+_GROUP = os.path.join(os.path.dirname(__file__), "communicator.py")
+_RUN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "training", "run.py")
+
+
+class Board(Protocol):
+    def post(self, notice: bytes) -> None: ...
+    def notice_of(self, rank: int) -> bytes | None: ...
+    def is_receiving(self) -> bool:
+        """Data is arriving, and a notice may be queued behind it."""
+
+
+class StoreBoard:
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store = store
+        self._rank = rank
+
+    def post(self, notice: bytes) -> None:
+        self._store.set(f"potluck/stand/{self._rank}", notice)
+
+    def notice_of(self, rank: int) -> bytes | None:
+        key = f"potluck/stand/{rank}"
+        return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+    def is_receiving(self) -> bool:
+        return False
+
+
+class Stand(NamedTuple):
+    #: How many collectives this rank has started.
+    started: int
+    #: The call that it waits in, if any.
+    call: str | None
+    #: That call's name if it is one of torch's own on all ranks; "potluck"; or None if it cannot be compared.
+    kind: str | None
+    line: str
+
+
+class Watchdog:
+    def __init__(self, board: Board, rank: int, size: int) -> None:
+        self._board = board
+        self._rank = rank
+        self._size = size
+        self._stop = threading.Event()
+        self._next_report: dict[tuple[str, tuple[int, ...]], float] = {}
+        self._thread = threading.Thread(target=self._watch_quietly, name="potluck-watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join(1)
+
+    def _watch_quietly(self) -> None:
+        try:
+            self._watch()
+        except (RuntimeError, AttributeError, ValueError):
+            # The group or its store is gone. The main thread reports that, if it is a fault.
+            return
+
+    def _watch(self) -> None:
+        posted: Stand | None = None
+        seen: tuple[Any, int] = (None, 0)
+        started, since, waiting_since = -1, 0.0, 0.0
+        while not self._stop.wait(_TICK_SECONDS):
+            count, now = _collectives_started(), time.monotonic()
+            if count != started:
+                started, since, waiting_since = count, now, now
+            mine = _stand_at(started) if now - since >= _STALL_SECONDS else None
+            if mine != posted:
+                self._board.post(json.dumps(posted := mine).encode())
+            if mine is None or mine.call is None:
+                waiting_since = since if mine is None else now
+                continue
+            stands = [mine if rank == self._rank else self._stand_of(rank) for rank in range(self._size)]
+            picture = [stand and stand[:3] for stand in stands]
+            seen = picture, seen[1] + 1 if picture == seen[0] else 1
+            if seen[1] >= _SIGHTINGS:
+                self._judge(stands, mine, now - waiting_since)
+
+    def _stand_of(self, rank: int) -> Stand | None:
+        fields = json.loads(self._board.notice_of(rank) or "null")
+        return None if fields is None else Stand(*fields)
+
+    def _judge(self, stands: list[Stand | None], mine: Stand, waited: float) -> None:
+        waiting = {rank: stand for rank, stand in enumerate(stands) if stand is not None and stand.call}
+        kinds = {stand.kind for stand in waiting.values()}
+        if len(waiting) == self._size:
+            if len(kinds) > 1 and None not in kinds and len({stand.started for stand in waiting.values()}) == 1:
+                _abort(explain_parting([(stand.call or "", stand.line) for stand in waiting.values()]))
+            return
+        awaited = [rank for rank in range(self._size) if rank not in waiting]
+        if self._board.is_receiving() and any(stands[rank] is None for rank in awaited):
+            return
+        key = mine.line, tuple(awaited)
+        # Rank 0 often works on alone after the others have ended, and that is no hang.
+        if self._rank == min(waiting) and mine.call != END and waited >= self._next_report.get(key, _SLOW_SECONDS):
+            self._next_report[key] = 3 * waited
+            say(
+                f"{name_ranks(list(waiting))}: waiting for {waited:.0f} s in {mine.call} ({mine.line}) for "
+                f"{' and '.join(_whereabouts(rank, stands[rank]) for rank in awaited)}. The run goes on."
+            )
+
+
+def _whereabouts(rank: int, stand: Stand | None) -> str:
+    if stand is None:
+        return f"rank {rank}, which does not answer (it may be suspended)"
+    return f"rank {rank}, which is at {stand.line or 'no line of the script'}"
+
+
+def _collectives_started() -> int:
+    world: Any = dist.group.WORLD
+    return int(world._get_sequence_number_for_group())
+
+
+def _stand_at(started: int) -> Stand:
+    call = kind = None
+    stack = main_stack()
+    for file, _, function in stack:
+        if (file, function) == (_GROUP, "wait"):
+            call, kind = "a loader's loop", "potluck"
+        elif kind == "potluck" and file == _RUN:
+            call = "potluck.Run()" if function == "__init__" else f"run.{function}"
+        elif kind == "potluck" and function == "meet_at_end":
+            call = END
+        elif file == _C10D and kind != "potluck":
+            # The innermost call is the one that the backend sees.
+            call, kind = f"dist.{function}", kind if call else _kind_of(function)
+    lines = (f"{os.path.basename(file)}:{line}" for file, line, _ in stack if is_users_file(file))
+    return Stand(started, call, kind, next(lines, ""))
+
+
+def _kind_of(function: str) -> str | None:
+    """Ranks may rightly wait in different calls if those are between pairs, or in smaller groups."""
+    groups = list(dist.distributed_c10d._world.pg_group_ranks.values())
+    is_partial = "send" in function or "recv" in function or any(len(ranks) < dist.get_world_size() for ranks in groups)
+    return None if is_partial else function
+
+
+def _abort(message: str) -> None:
+    """The main thread is stuck inside the backend, where no exception can reach it."""
+    if launcher_client.is_held():
+        launcher_client.tell(launcher_client.FAILED, message)
+    else:
+        say(f"error: {message}")
+    sys.stdout.flush()
+    os._exit(1)

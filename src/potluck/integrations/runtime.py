@@ -1,0 +1,107 @@
+"""A run's parts, for a training loop that another library owns."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from potluck.config.settings import Settings
+from potluck.distributed import launcher_client
+from potluck.hardware import placement
+from potluck.integrations.process import Process, make_current, place_of_this_process, refuse_a_check
+from potluck.parallel import consistency
+from potluck.training.ddp_backward import Averager
+from potluck.training.runtime import Assembly
+from potluck.utils.errors import SettingError
+
+_NEED_RUN = ("micro_batches", "offload_optimizer", "fused_loss")
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    #: For each of Potluck's settings that this library handles itself, what to use there.
+    instead: Mapping[str, str]
+    #: Whether shares may follow the devices' speed. If not, they are equal unless the user sets them.
+    follows_speed: bool = True
+    #: It shows only its weights. So sync is local, and the device and the precision are its own affair.
+    shows_gradients: bool = True
+
+
+class Harness(Assembly):
+    def __init__(self, library: Library, asked: Mapping[str, Any], cpu: bool = False) -> None:
+        refuse_a_check()
+        self._library, self._has_begun = library, False
+        place = place_of_this_process(cpu or not library.shows_gradients)
+        if place.shares is None and not library.follows_speed:
+            place = dataclasses.replace(place, shares=[1.0] * place.world_size)
+        # These libraries leave each rank its own random numbers.
+        generator = torch.get_rng_state()
+        super().__init__(asked, {}, place if library.shows_gradients else dataclasses.replace(place, memory=None))
+        torch.set_rng_state(generator)
+        if self.device.type == "xla":
+            raise SettingError(f"{library.name} does not run on TPUs. Use potluck.Run there, or pass --cpu.")
+        self.averager = Averager(self)
+        self.process = make_current(Process(self.place, self.device, self.group, self.notes, self))
+
+    def add_model(self, model: nn.Module) -> None:
+        self.preparer.prepare([model], None, None)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if not any(optimizer is known for known in self.replicas.optimizers):
+            consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self.group)
+            self.replicas.optimizers.append(optimizer)
+            self.adopt_new_parameters()
+            placement.move_state(optimizer)
+
+    def adopt_new_parameters(self) -> None:
+        """Those that are in an optimizer and in no model."""
+        groups = (group for optimizer in self.replicas.optimizers for group in optimizer.param_groups)
+        if new := [p for group in groups for p in group["params"] if not self.replicas.knows(p)]:
+            self.preparer.add_loose_parameters(new)
+
+    def forget_models(self) -> None:
+        self.replicas.agree_if_apart("letting go of a model")
+        self.replicas.forget()
+        self.belongings.forget()
+        self.micro_batches.models.clear()
+
+    def say_it_cannot_resume(self, why: str) -> None:
+        """Tells a pool's host that training has begun, and what to say if the members change."""
+        if self.place.machine and self.group.rank == 0 and not self._has_begun:
+            self._has_begun = True
+            launcher_client.tell(launcher_client.TRAINING, why)
+
+    def part_of_the_batch(self) -> float:
+        """This rank's, of 1."""
+        share = self.cursor.share
+        return 1 / self.group.size if share is None else share.part
+
+    def _settle(self, settings: Settings) -> Settings:
+        library = self._library
+        if settings.strategy in ("shard", "split"):
+            raise SettingError(
+                f"{library.name} keeps the whole model on each device, so it cannot {settings.strategy} it. "
+                "Write the loop with potluck.Run, or use --strategy replicate."
+            )
+        if settings.strategy == "auto":
+            self.notes.once(f"strategy auto: replicate, the only one that {library.name} has.")
+        instead = {**dict.fromkeys(_NEED_RUN, "a loop with potluck.Run"), **library.instead}
+        for key, alternative in instead.items():
+            if getattr(settings, key):
+                self.notes.once(f"{key} is set aside under {library.name}. Use {alternative}.")
+        changes: dict[str, Any] = dict.fromkeys([*instead, "strategy", "checkpoint_every"])
+        # The library has a progress bar of its own.
+        changes["progress"] = bool(settings.progress) and "progress" not in instead
+        if not library.shows_gradients:
+            if settings.sync in ("exact", "compressed"):
+                self.notes.once(f"sync {settings.sync} is set aside: {library.name} has only local sync.")
+            changes |= {"sync": "local", "precision": None}
+        return dataclasses.replace(settings, **changes)
+
+    def _guard_the_work(self, is_guest: bool) -> None:
+        """Checkpoints are the library's own."""

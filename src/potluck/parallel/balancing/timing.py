@@ -1,0 +1,113 @@
+"""How long one rank worked on a step, apart from waiting for the others."""
+
+import struct
+import time
+from typing import NamedTuple
+
+import torch
+
+from potluck.data.loop_tracker import Cursor, Pass, Watcher
+from potluck.distributed.communicator import Usage
+from potluck.hardware.headroom import Headroom
+
+LAP = struct.Struct("<IIIffff")
+
+
+class Lap(NamedTuple):
+    #: Samples that this rank computed, fillers included, and samples in the whole step. Zero: nothing was measured.
+    size: int = 0
+    total: int = 0
+    #: The most samples that its memory would hold.
+    limit: int = 0
+    #: Seconds in loading, forward and backward, which grow with the share.
+    scaling: float = 0.0
+    #: Seconds in the rest of the loop's body, such as the optimizer.
+    fixed: float = 0.0
+    #: Seconds in shrinking and expanding messages.
+    coding: float = 0.0
+    waited: float = 0.0
+
+    @property
+    def busy(self) -> float:
+        return self.scaling + self.fixed + self.coding
+
+
+class Stopwatch(Watcher):
+    def __init__(self, cursor: Cursor, usage: Usage, device: torch.device, headroom: Headroom, syncs: bool) -> None:
+        """`syncs`: wait for the device before reading the clock. That keeps the CPU from running ahead of it."""
+        self._cursor = cursor
+        self._usage = usage
+        self._device = device
+        self._headroom = headroom
+        self._syncs = syncs and device.type in ("cuda", "xpu", "mps")
+        self._latest = Lap()
+        self._is_warm = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._mark = self._working_time()
+        self._began = self._mark, self._usage.waited, self._usage.coding
+        self._size = self._total = self._batches = self._largest = 0
+        self._scaling, self._has_batch, self._ends_step = 0.0, False, False
+
+    @property
+    def seconds_so_far(self) -> float:
+        """In the step under way, up to the end of its latest backward."""
+        return self._scaling
+
+    def take(self) -> Lap:
+        """The last finished step, once."""
+        lap, self._latest = self._latest, Lap()
+        return lap
+
+    def backward_ended(self, ends_step: bool) -> None:
+        if self._usage.pace is not None:
+            self._usage.pace()
+        self._wait_for_device()
+        now = self._working_time()
+        self._scaling, self._mark = self._scaling + now - self._mark, now
+        self._has_batch, self._ends_step = True, ends_step
+
+    def sum_ended(self) -> None:
+        """NCCL waits on the device, where no clock of ours sees it."""
+        started = time.perf_counter()
+        self._wait_for_device()
+        self._usage.waited += time.perf_counter() - started
+
+    def pass_began(self, loop: Pass) -> None:
+        if not self._cursor.open:
+            self._reset()
+
+    def batch_wanted(self, loop: Pass) -> None:
+        if not self._has_batch or loop.share is None:
+            return
+        size = max(loop.share.size, 1)
+        self._size, self._total, self._batches = self._size + size, self._total + loop.share.total, self._batches + 1
+        self._has_batch, self._largest = False, max(self._largest, size)
+        if not self._ends_step:
+            return
+        self._wait_for_device()
+        began, waited, coding = self._began
+        if self._is_warm:
+            self._latest = Lap(
+                self._size,
+                self._total,
+                self._headroom.most_samples(self._largest) * self._batches,
+                self._scaling,
+                max(0.0, self._working_time() - began - self._scaling),
+                self._usage.coding - coding,
+                self._usage.waited - waited,
+            )
+        # The first step allocates, and may compile.
+        self._is_warm = True
+        self._reset()
+
+    def _working_time(self) -> float:
+        return time.perf_counter() - self._usage.waited - self._usage.coding - self._usage.saving
+
+    def _wait_for_device(self) -> None:
+        if self._syncs and self._device.type == "mps":
+            torch.mps.synchronize()
+        elif self._syncs:
+            # Not the whole device, which would wait for NCCL's stream too.
+            torch.get_device_module(self._device).current_stream().synchronize()

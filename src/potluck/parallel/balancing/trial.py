@@ -1,0 +1,57 @@
+"""Finds how much of a step does not shrink with the share, which equal shares cannot show.
+
+For a few steps, the ranks take turns at a larger and a smaller share. Under local sync nobody waits for that.
+"""
+
+from collections.abc import Sequence
+from math import fsum
+from statistics import median
+
+from potluck.parallel.balancing.balance import typical
+from potluck.parallel.balancing.timing import Lap
+
+_TILT, _LEAST_SAMPLES = 0.25, 4
+_SWINGS, _MOST_STEPS = 10, 48
+
+
+class ShareTrial:
+    def __init__(self, proportions: tuple[float, ...]) -> None:
+        self._usual = proportions
+        self._steps: list[Sequence[Lap]] = []
+        self._swings = 0
+
+    @staticmethod
+    def is_possible(laps: Sequence[Lap]) -> bool:
+        return all(_LEAST_SAMPLES <= lap.size <= lap.limit / (1 + 2 * _TILT) for lap in laps)
+
+    @property
+    def is_over(self) -> bool:
+        return self._swings >= _SWINGS or len(self._steps) >= _MOST_STEPS
+
+    @property
+    def proportions(self) -> tuple[float, ...]:
+        tilt = 0.0 if self.is_over else _TILT * (-1) ** len(self._steps)
+        return tuple(part * (1 + tilt * (-1) ** rank) for rank, part in enumerate(self._usual))
+
+    def hear(self, laps: Sequence[Lap]) -> None:
+        self._swings += bool(self._steps) and laps[0].size != self._steps[-1][0].size
+        self._steps.append(laps)
+
+    def laps(self) -> list[Lap]:
+        """A typical one for each rank, in which `scaling` holds only what grows with the share."""
+        size = self._steps[0][0].total / len(self._usual)
+        # The fixed part, as so many samples' worth.
+        extra = min([0.0, *(size * 0.02 * 1.15**power for power in range(45))], key=self._spread)
+        extra = extra if self._swings >= _SWINGS else 0.0
+
+        def split(lap: Lap) -> Lap:
+            fixed = lap.scaling * extra / (extra + lap.size)
+            return lap._replace(scaling=lap.scaling - fixed, fixed=lap.fixed + fixed)
+
+        return typical([list(map(split, laps)) for laps in self._steps])
+
+    def _spread(self, extra: float) -> float:
+        """How much the ranks' relative speeds vary from step to step, if that is the fixed part."""
+        costs = [[max(lap.scaling, 1e-9) / (extra + lap.size) for lap in laps] for laps in self._steps]
+        ranks = zip(*([cost / fsum(step) for cost in step] for step in costs), strict=True)
+        return fsum(abs(part - median(parts)) for parts in ranks for part in parts)

@@ -1,0 +1,141 @@
+"""Acts on every rank's laps: moves the shares, settles `--sync auto`, and says what it did."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from potluck.data.shares import Proportions
+from potluck.distributed import launcher_client
+from potluck.distributed.communicator import Group
+from potluck.parallel.balancing import choice
+from potluck.parallel.balancing.balance import Balancer, typical
+from potluck.parallel.balancing.forecast import Job, Load, forecast
+from potluck.parallel.balancing.probe import LinkSpeed, probe_link
+from potluck.parallel.balancing.timing import Lap, Stopwatch
+from potluck.parallel.balancing.topology import Roster
+from potluck.parallel.balancing.trial import ShareTrial
+from potluck.utils.errors import Notes
+
+_STEPS_TO_CHOOSE = 4
+_STEPS_SHOWN = 20
+#: A shorter job could end before a trial of shares.
+_STEPS_FOR_A_TRIAL = 100
+
+
+class Steering:
+    def __init__(
+        self, group: Group, roster: Roster, stopwatch: Stopwatch, proportions: Proportions, sync: str, notes: Notes
+    ) -> None:
+        self.stopwatch = stopwatch
+        self.method = "exact" if sync == "auto" else sync
+        #: The latest steps, each with every rank's lap.
+        self.recent: deque[Sequence[Lap]] = deque(maxlen=_STEPS_SHOWN)
+        self._group = group
+        self._roster = roster
+        self._proportions = proportions
+        self._notes = notes
+        self._is_choosing = sync == "auto"
+        self._link: LinkSpeed | None = None
+        self._load: Load | None = None
+        #: Says how long the job is.
+        self.job: Callable[[], Job] = Job
+        #: The first backward must be timed before anything is exchanged.
+        self.awaits_first_backward = False
+        self._owes_forecast = False
+        self._trial: ShareTrial | None = None
+        self._balancer = Balancer(proportions.current, roster.look_alike) if roster.follows_speed else None
+
+    def hold_still(self) -> None:
+        """For a divided model: sync is exact, and no device can be spared or given more."""
+        self.method, self._is_choosing, self._balancer = "exact", False, None
+
+    def link(self, largest: int) -> LinkSpeed:
+        """Measured at the first call, which all ranks must make together."""
+        if self._link is None:
+            usage, started = self._group.usage, time.perf_counter()
+            waited = usage.waited
+            self._link = probe_link(self._group, largest)
+            usage.waited = waited + time.perf_counter() - started
+        return self._link
+
+    def method_for_step(self, sizes: Callable[[], tuple[int, int]]) -> str:
+        """`sizes` gives the bytes of a whole gradient and of a compressed one."""
+        if self._is_choosing and self._load is None:
+            whole, compressed = sizes()
+            self._load = Load(self.link(whole), self._group.size, whole, compressed)
+            self.awaits_first_backward = self._load.exact_transfer > choice.BEARABLE_SECONDS
+        return self.method
+
+    def method_after_first_backward(self) -> str:
+        """Later steps are no slower than the first. If even it cannot hide an exchange, there is nothing to time."""
+        load, self.awaits_first_backward = self._load, False
+        assert load is not None
+        first = choice.for_work(load, max(self._group.meet_json("run.backward", self.stopwatch.seconds_so_far)))
+        if first.method == "local":
+            self.method, self._is_choosing, self._owes_forecast = "local", False, True
+            self._notes.once(first.explain(load, is_first_step=True))
+        elif 2 * load.compressed_bytes <= load.gradient_bytes:
+            self.method = "compressed"
+            self._notes.once(
+                f"sync auto: exact would need {load.exact_transfer:.1f} s a step on this link, so steps are "
+                "compressed while it times them. That can cost a little accuracy."
+            )
+        return self.method
+
+    def hear(self, laps: Sequence[Lap]) -> None:
+        if not all(lap.total for lap in laps):
+            return
+        self.recent.append(laps)
+        if self._load is not None and len(self.recent) >= _STEPS_TO_CHOOSE:
+            if self._is_choosing:
+                self._choose(self._load)
+            if self._owes_forecast:
+                self._forecast_local(self._load, laps)
+        if self._trial is not None:
+            return
+        if self._balancer is not None and self._balancer.hear(laps):
+            self._proportions.current = self._balancer.proportions
+            self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
+            self._tell_the_idle(self._balancer.idle)
+
+    def _choose(self, load: Load) -> None:
+        laps = typical(self.recent)
+        alone = choice.seconds_alone(laps, self._roster.machines)
+        chosen = choice.choose(load, laps, alone, self.method)
+        self.method, self._is_choosing, self._owes_forecast = chosen.method, False, chosen.method == "local"
+        expected = forecast(load, self.job(), self.method, chosen.steps[self.method], alone)
+        self._notes.once(chosen.explain(load) + ("" if self._owes_forecast else f" {expected.text}"))
+
+    def _forecast_local(self, load: Load, latest: Sequence[Lap]) -> None:
+        """At once if the pool gains nothing anyway. Otherwise after a trial, which begins when the shares are set."""
+        trial, job = self._trial, self.job()
+        if trial is not None:
+            trial.hear(latest)
+            self._proportions.current = trial.proportions
+            if not trial.is_over:
+                return
+        laps = typical(self.recent) if trial is None else trial.laps()
+        step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(laps)
+        expected = forecast(load, job, "local", step, choice.seconds_alone(laps, self._roster.machines))
+        is_long = job.steps is None or job.steps >= _STEPS_FOR_A_TRIAL
+        if trial is None and self._balancer and expected.gain > 1 and is_long and ShareTrial.is_possible(laps):
+            self._trial = ShareTrial(self._proportions.current) if self._balancer.windows else None
+        else:
+            self._trial, self._owes_forecast = None, False
+            self._notes.once(f"sync auto's forecast: {expected.text}")
+
+    def _tell_the_idle(self, idle: frozenset[int]) -> None:
+        roster = self._roster
+        for ranks in roster.machines:
+            is_whole = idle.issuperset(ranks) and roster.is_pool
+            if is_whole and ranks.start > 0 and self._group.rank == 0:
+                launcher_client.tell(launcher_client.DRAG, status=ranks.start)
+            if not is_whole:
+                fix = "Leave it out, as with CUDA_VISIBLE_DEVICES"
+            else:
+                fix = "Host the pool on a faster machine" if ranks.start == 0 else "The pool is faster without it"
+            for rank in sorted(idle.intersection(ranks)):
+                self._notes.once(
+                    f"{roster.describe(rank)} only slows the run: one sample takes it longer than the whole batch "
+                    f"takes the others. It is left idle, with no share. {fix}."
+                )

@@ -1,0 +1,145 @@
+"""BatchNorm over the global batch, on any device. torch's own SyncBatchNorm refuses CPU tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from potluck.data.loop_tracker import Cursor
+from potluck.distributed.communicator import Group
+from potluck.utils import wire
+from potluck.utils.patching import ForwardPatch
+
+_STOCK_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def is_stock(module: nn.Module) -> bool:
+    return type(module).forward in _STOCK_FORWARDS
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, group: Group) -> Tensor:
+        context.group = group
+        tables = [wire.decode(raw) for raw in group.meet("BatchNorm in training mode", wire.encode(table))]
+        return torch.stack(tables).sum(0).to(table.device)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(gradient, context.group), None
+
+
+class _Moments(torch.autograd.Function):
+    """Each channel's variance and mean. It and `_Affine` keep only the input for backward, as torch's kernel does.
+
+    Their gradients nearly cancel, so both go to `wide`, the input in fp32, and are summed before fp16 could overflow.
+    """
+
+    @staticmethod
+    def forward(context: Any, wide: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
+        variance, mean = torch.var_mean(wide, across(input), correction=0)
+        context.save_for_backward(input, mean)
+        return variance, mean
+
+    @staticmethod
+    def backward(context: Any, of_variance: Tensor, of_mean: Tensor) -> tuple[Tensor, None]:
+        input, mean = context.saved_tensors
+        count = input.numel() // len(mean)
+        slope, level = _along(input, 2 * of_variance / count), _along(input, of_mean / count)
+        return torch.addcmul(level, input - _along(input, mean), slope), None
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, wide: Tensor, input: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        context.save_for_backward(input, mean, scale)
+        return (wide - _along(input, mean)).mul_(_along(input, scale)).add_(_along(input, shift)).to(input.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, mean, scale = context.saved_tensors
+        of_scale = ((input - _along(input, mean)) * gradient).sum(across(input))
+        of_shift = gradient.sum(across(input), dtype=scale.dtype)
+        return gradient * _along(input, scale), None, -of_shift * scale, of_scale, of_shift
+
+
+def across(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def _along(input: Tensor, per_channel: Tensor) -> Tensor:
+    return per_channel.view(-1, *[1] * (input.dim() - 2))
+
+
+class SharedBatchNorm(ForwardPatch):
+    """Joins the shares' statistics. With a group of one it keeps them per share, and allows a share of one sample."""
+
+    def __init__(self, module: nn.Module, group: Group, cursor: Cursor) -> None:
+        super().__init__(module)
+        self.group = group
+        self.cursor = cursor
+
+    # The lazy form of `torch.compiler.disable`, which would import the compiler now.
+    @torch._disable_dynamo
+    def __call__(self, input: Tensor) -> Tensor:
+        norm: Any = self.module
+        share = self.cursor.share
+        uses_batch = norm.training or norm.running_mean is None
+        if not uses_batch or (share is None and not torch.is_grad_enabled()):
+            return nn.BatchNorm1d.forward(norm, input)
+        is_filler = share is not None and share.size == 0
+        count = 0 if is_filler else input.numel() // input.shape[1]
+        if self.group.size == 1 and count > 1:
+            return nn.BatchNorm1d.forward(norm, input)
+        norm._check_input_dim(input)
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        total, mean, variance = self._statistics(wide, input, count)
+        if norm.training and norm.track_running_stats:
+            _update_running(norm, total, mean.detach(), variance.detach())
+        scale = torch.rsqrt(variance + norm.eps)
+        scale = scale if norm.weight is None else scale * norm.weight
+        shift = torch.zeros_like(mean) if norm.bias is None else norm.bias
+        output: Tensor = _Affine.apply(wide, input, mean, scale, shift)
+        return output
+
+    def _statistics(self, wide: Tensor, input: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
+        if count:
+            variance, mean = _Moments.apply(wide, input)
+        else:
+            # Still part of the graph, so that this rank joins the exchange in backward.
+            variance = mean = wide[:0].sum(across(input))
+        row = torch.stack([torch.full_like(mean, count), mean, variance])
+        rows = [row if rank == self.group.rank else torch.zeros_like(row) for rank in range(self.group.size)]
+        counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.group).unbind(1)
+        total = float(counts[:, 0].detach().sum())
+        weights = counts.detach() / max(total, 1)
+        mean = (weights * means).sum(0)
+        return total, mean, (weights * (variances + (means - mean) ** 2)).sum(0)
+
+
+def _update_running(norm: Any, total: float, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked.add_(1)
+    if total > 1:
+        momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+        # Through `data`, because an earlier forward's graph may hold these buffers.
+        norm.running_mean.data.lerp_(mean.to(norm.running_mean.dtype), momentum)
+        norm.running_var.data.lerp_((variance * total / (total - 1)).to(norm.running_var.dtype), momentum)
+
+
+def stop_nan_in_backward(loss: Tensor) -> None:
+    """A share of weight zero still passes gradients on through the joint statistics, and its loss may be NaN."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            node.register_hook(_without_nan)
+            pending.extend(following for following, _ in node.next_functions)
+
+
+def _without_nan(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(g if g is None or g.is_sparse else g.nan_to_num(0.0, 0.0, 0.0) for g in gradients)

@@ -1,0 +1,100 @@
+"""The footprint of a model that is being prepared, on the run's own devices: for `auto`, and to balance a split."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from potluck.data import randomness
+from potluck.hardware.autocast import AUTOCAST_DTYPES
+from potluck.hardware.memory import on_the_host
+from potluck.parallel.balancing.topology import Roster
+from potluck.parallel.footprint import calls
+from potluck.parallel.footprint.optimizers import name_of
+from potluck.parallel.footprint.peaks import Footprint, Seat, simplest_first
+from potluck.parallel.footprint.trace import Workload
+from potluck.parallel.resolved_settings import Terms
+from potluck.parallel.strategies.split.stages import CannotSplitError
+from potluck.utils.errors import as_size
+
+_MEANINGS = {
+    "replicate": "a whole copy of the model on each device",
+    "shard": "a part of every weight on each device",
+    "split": "some of the layers on each device",
+}
+
+
+class Fitting:
+    def __init__(
+        self,
+        model: nn.Module,
+        loaders: Sequence[DataLoader[Any]],
+        optimizers: Sequence[Optimizer],
+        dtype: torch.dtype | None,
+        terms: Terms,
+        roster: Roster,
+    ) -> None:
+        self._settings = terms.main
+        self._sync = terms.sync
+        self._roster = roster
+        self._seats = [
+            Seat(device != "cpu", AUTOCAST_DTYPES.get(precision), part)
+            for device, precision, part in zip(roster.devices, terms.precisions, roster.first_shares, strict=True)
+        ]
+        optimizer = name_of(optimizers[0]) if optimizers else "adamw"
+        self._caveat = "To count activations too, prepare a loader with a batch_size along with the model."
+        self._footprint = Footprint(Workload(model, int, calls.loss_of, dtype), 1, optimizer, has_batch=False)
+        try:
+            if (found := _first_batch(loaders)) is not None:
+                workload = Workload(model, functools.partial(calls.resized, *found), calls.loss_of, dtype)
+                traced = Footprint(workload, found[1], optimizer)
+                for seat in self._seats:
+                    traced.trace(seat, self._settings)
+                self._footprint, self._caveat = traced, ""
+        except Exception as error:
+            # The script may call its model in any way, and the model may need its inputs' values.
+            failure = type(error.__cause__ or error).__name__
+            self._caveat = f"Activations are not counted: a trial call on fake tensors raised {failure}."
+
+    def activations(self) -> Mapping[str, int]:
+        return self._footprint.activations(self._seats, self._settings)
+
+    def choose(self) -> tuple[str, str]:
+        """The simplest strategy that fits, or else the one that comes nearest; and what to tell the user."""
+        roster, fullest = self._roster, {}
+        for name in simplest_first(roster.devices, self._settings, roster.is_pool):
+            try:
+                peaks = self._footprint.peaks(name, self._seats, self._settings, self._sync)
+            except CannotSplitError:
+                continue
+            fullest[name] = max((p.total / room, p.total, room) for p, room in zip(peaks, roster.rooms, strict=True))
+            if fullest[name][0] <= 1:
+                break
+        name = min(fullest, key=fullest.__getitem__)
+        part, need, room = fullest.pop(name)
+        words = [f"strategy auto: {name}, {_MEANINGS[name]}. The fullest needs {as_size(need)} of its {as_size(room)}"]
+        words += [f"{other} would need {as_size(size)}" for other, (_, size, _) in fullest.items()]
+        fix = "That may not fit: add --micro-batches, --activation-checkpointing or --offload-optimizer." * (part > 1)
+        return name, " ".join(filter(None, ["; ".join(words) + ".", fix, self._caveat]))
+
+
+def _first_batch(loaders: Sequence[DataLoader[Any]]) -> tuple[Any, int] | None:
+    """And its size. No sampler is asked, and a stream is not read, since either would be changed by it."""
+    for loader in loaders:
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        if size and not isinstance(loader.dataset, IterableDataset):
+            size = min(size, len(loader.dataset))  # type: ignore[arg-type]
+            # In a worker if the script's loader has any: a data set may open files that must not be inherited.
+            options = {
+                name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "multiprocessing_context")
+            }
+            once = DataLoader(
+                loader.dataset, size, sampler=range(size), num_workers=min(loader.num_workers, 1), **options
+            )
+            with on_the_host(), randomness.set_aside():
+                return next(iter(once)), size
+    return None

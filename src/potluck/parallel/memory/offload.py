@@ -1,0 +1,80 @@
+"""Keeps an optimizer's state in the CPU's memory. Its step runs there, on copies of the weights and gradients."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from potluck.hardware.memory import on_the_host
+from potluck.parallel.strategies.base import Layout
+from potluck.utils.errors import PotluckError
+from potluck.utils.patching import wrap_step
+
+_VALUE_BY_VALUE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "Rprop")
+
+
+def offload(optimizer: Optimizer, layout: Callable[[], Layout]) -> None:
+    def step(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if callable(args[0] if args else kwargs.get("closure")):
+            raise PotluckError("optimizer.step(closure) cannot run on the CPU alone. Turn offload_optimizer off.")
+        if layout().name == "shard" and type(optimizer).__name__ not in _VALUE_BY_VALUE:
+            raise PotluckError(
+                f"{type(optimizer).__name__} may need whole weights, and offload_optimizer gives it one shard. "
+                f"Turn that off, use --strategy split, or use one of {', '.join(_VALUE_BY_VALUE)}."
+            )
+        local = layout().local
+
+        def copy_of(parameter: Tensor) -> Tensor:
+            if parameter.grad is None:
+                return _hollow(parameter)
+            twin = local(parameter).detach().cpu().requires_grad_()
+            twin.grad = local(parameter.grad).cpu()
+            return twin
+
+        with on_the_host(), _with_twins(optimizer, copy_of) as pairs:
+            result = plain(*args, **kwargs)
+            for parameter, twin in pairs:
+                if twin.grad is not None:
+                    local(parameter).detach().copy_(twin.detach())
+        return result
+
+    wrap_step(optimizer, step)
+
+
+def move_to_host(optimizer: Optimizer, layout: Layout) -> None:
+    with on_the_host():
+        for state in optimizer.state.values():
+            state.update({key: layout.local(part).cpu() for key, part in state.items() if isinstance(part, Tensor)})
+
+
+def load_on_host(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """`load_state_dict` puts each part where its parameter is."""
+    with on_the_host(), _with_twins(optimizer, _hollow):
+        optimizer.load_state_dict(state)
+
+
+def _hollow(parameter: Tensor) -> Tensor:
+    return torch.empty(0, dtype=parameter.dtype, device="cpu")
+
+
+@contextlib.contextmanager
+def _with_twins(optimizer: Optimizer, twin_of: Callable[[Tensor], Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    reals = [group["params"] for group in optimizer.param_groups]
+    twins = [list(map(twin_of, parameters)) for parameters in reals]
+    pairs = [pair for both in zip(reals, twins, strict=True) for pair in zip(*both, strict=True)]
+
+    def use(lists: list[list[Tensor]], moves: list[tuple[Tensor, Tensor]]) -> None:
+        for group, parameters in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = parameters
+        held = optimizer.state
+        optimizer.state = defaultdict(dict, {new: held.pop(old) for old, new in moves if old in held} | held)
+
+    use(twins, pairs)
+    try:
+        yield pairs
+    finally:
+        use(reals, [(twin, real) for real, twin in pairs])

@@ -1,0 +1,109 @@
+"""How one replica of a model lies on its devices. This plain layout is `replicate`: all of it on each."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from potluck.data.loop_tracker import Pass
+from potluck.distributed.communicator import Group
+from potluck.hardware import memory, placement
+from potluck.utils import tree
+from potluck.utils.plain_model import load_weights, weights_of
+
+#: Gives the values of a checkpoint's tensor, which may still be on rank 0. All ranks call it alike.
+Fetch = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What `run.prepare` knows about a model, beyond the model."""
+
+    dtype: torch.dtype | None = None
+    placement: Mapping[str, int] | None = None
+    #: Bytes that each module keeps for backward, by name, without its children's. Only rank 0 calls it.
+    activations: Callable[[], Mapping[str, int]] = dict
+
+
+class Layout:
+    name = "replicate"
+    is_divided = False
+    #: Other ranks' gradients arrive during backward, so a rank of weight zero must keep what it gets.
+    sums_in_backward = False
+    #: Of the ranks that compute one loss, only one counts it.
+    loss_factor = 1.0
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group = group
+        self.device = device
+        #: The ranks that run this rank's layers on the other shares.
+        self.peers = group
+
+    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
+        """Put the model on the devices. Gives the parameters that were replaced, by the old one's id."""
+        placement.move_model(model, self.device, wishes.dtype)
+        memory.count_as_on_device([*model.parameters(), *model.buffers()])
+        return {}
+
+    def divides(self, tensor: Tensor) -> bool:
+        """Whether this parameter or buffer is one that each rank has only a part of, or none."""
+        return False
+
+    def rebind(self, optimizer: Optimizer) -> None:
+        """Have an optimizer follow its parameters to where they are now."""
+        placement.move_state(optimizer)
+
+    def feed(self, batch: Any, loop: Pass) -> Any:
+        return tree.to_device(batch, self.device)
+
+    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+        """What to run backward on, given the script's loss."""
+        return loss
+
+    def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
+        run_backward()
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's part of a parameter or a gradient, as a plain tensor."""
+        return tensor
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        """Whether something holds for the whole gradient, given that it `holds` for this rank's part."""
+        return holds
+
+    def clip(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def raw_state(self, model: nn.Module) -> dict[str, Any]:
+        """The `state_dict` as this rank has it: all keys and whole shapes, but maybe not all values."""
+        return model.state_dict(keep_vars=True)
+
+    def weights(self, model: nn.Module, copy: bool) -> dict[str, Any]:
+        """Whole, under the plain model's keys. Unless it is a `copy`, only rank 0's need hold values."""
+        return weights_of(model, copy)
+
+    def load_weights(self, model: nn.Module, weights: dict[str, Any], fetch: Fetch) -> None:
+        load_weights(model, weights)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """As the plain optimizer's `state_dict`. Only rank 0's need hold values."""
+        return optimizer.state_dict()
+
+    def own_state(self, parameter: Tensor, whole: dict[str, Any], on_host: bool) -> dict[str, Any] | None:
+        """This rank's part of the optimizer's state for one parameter."""
+        return whole
+
+    def sum_copies(self, parameters: Sequence[Tensor], gradients: dict[int, Tensor], key: int) -> Tensor:
+        """One parameter's unfinished gradient, summed over the ranks, on the CPU."""
+        total = torch.zeros(parameters[key].shape, dtype=parameters[key].dtype)
+        if key in gradients:
+            total.add_(gradients[key].cpu())
+        self.group.all_reduce(total).wait()
+        return total
+
+    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+        """The reverse: what this rank must hold for the ranks' sum to be `whole`."""
+        return whole.to(parameter) if self.group.rank == 0 else None

@@ -1,0 +1,222 @@
+"""Strategy `shard`: FSDP2. Each rank keeps some rows of every weight, and a block is whole only while it runs."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from potluck.distributed import p2p
+from potluck.distributed.communicator import Group
+from potluck.hardware import memory, placement
+from potluck.parallel.strategies.base import Wishes
+from potluck.parallel.strategies.model_parallel import Divided
+from potluck.parallel.strategies.recast import recast_in_backward
+from potluck.parallel.strategies.shard_units import gathered_together
+from potluck.utils import tree
+from potluck.utils.errors import PotluckError
+
+
+class Shard(Divided):
+    name = "shard"
+    sums_in_backward = True
+
+    def __init__(self, group: Group, device: torch.device, replicas: int) -> None:
+        super().__init__(group, device, replicas)
+        if any(kind == "mps" for kind in group.meet_json("sharding", device.type)):
+            raise PotluckError("PyTorch's FSDP does not run on Apple GPUs. Use --strategy split, or --cpu.")
+        self._mesh = DeviceMesh.from_group(self.team.direct or self.team.host, device.type)
+        #: By the old parameter's id. It is kept, without its values, so that the id stays its own.
+        self._successors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._used: set[int] = set()
+        self.contributes = True
+
+    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
+        for name, module in model.named_modules():
+            if getattr(module, "sparse", False) is True:
+                raise PotluckError(f"{name} has sparse gradients, which cannot be sharded. Build it with sparse=False.")
+        placement.move_buffers(model, self.device, wishes.dtype)
+        # FSDP cuts along the first dimension, which a scalar lacks.
+        scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
+        placement.move_parameters(scalars, self.device, wishes.dtype)
+        memory.count_as_on_device([*scalars, *model.buffers()])
+        recast_in_backward(model)
+        replaced: dict[int, Tensor] = {}
+        for name, module in gathered_together(model).items():
+            replaced |= self._shard(name, module, scalars, wishes.dtype)
+        return replaced
+
+    def _shard(
+        self, name: str, module: Any, ignored: set[nn.Parameter], dtype: torch.dtype | None
+    ) -> dict[int, Tensor]:
+        olds = {key: p for key, p in module.named_parameters() if p not in ignored and not isinstance(p, DTensor)}
+        placement.move_parameters(olds.values(), self.device, dtype)
+        if len(dtypes := {old.dtype for old in olds.values() if old.requires_grad}) > 1:
+            raise PotluckError(
+                f"{name or 'the model'} trains weights of several dtypes ({', '.join(sorted(map(str, dtypes)))}), "
+                "which cannot be sharded together. Pass dtype=torch.float32 to run.prepare."
+            )
+        for old in olds.values():
+            old.grad, old.data = None, old.data.contiguous()
+        module.register_forward_hook(_without_views)
+        # The root too: while it is whole, `model.zero_grad()` and `model.parameters()` would miss its shards.
+        fully_shard(module, mesh=self._mesh, reshard_after_forward=True, ignored_params=ignored)
+        news = {key: module.get_parameter(key) for key in olds}
+        for key, old in olds.items():
+            old.data = old.new_empty(0)
+            self._successors[id(old)] = old, news[key]
+        if news:
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_custom_all_gather(exchange := _Exchange(self, name or "the model"))
+            module.set_custom_reduce_scatter(exchange)
+            if hasattr(module, "set_reduce_scatter_unused_params"):
+                module.set_reduce_scatter_unused_params(True, recurse=False)
+            self._watch_use(module, news)
+            _gather_first_outside_inference(module)
+        return {id(old): news[key] for key, old in olds.items()}
+
+    def _watch_use(self, module: nn.Module, shards: dict[str, Tensor]) -> None:
+        """FSDP gives an unused parameter zeros, where plain PyTorch gives None. Only a whole one shows its use."""
+        unwatched = dict(shards)
+
+        def watch(*_: Any) -> None:
+            for key in [key for key, shard in unwatched.items() if shard.requires_grad]:
+                number = id(unwatched.pop(key))
+                module.get_parameter(key).register_post_accumulate_grad_hook(self._noting(number))
+
+        module.register_forward_pre_hook(watch)
+
+    def _noting(self, number: int) -> Callable[[Tensor], None]:
+        return lambda _: self._used.add(number) if self.contributes else None
+
+    def used(self, parameter: Tensor) -> bool:
+        was_used = id(parameter) in self._used
+        self._used.discard(id(parameter))
+        return was_used if self.divides(parameter) else parameter.grad is not None
+
+    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+        self._used.add(id(parameter))
+        return super().own_gradient(parameter, whole)
+
+    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+        if isinstance(loss, DTensor):
+            raise PotluckError(
+                "this loss uses sharded weights outside the model's forward, so each rank would count only its own "
+                "part. For a penalty on the weights, use the optimizer's weight_decay, or --strategy replicate."
+            )
+        return loss
+
+    def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
+        self.contributes = contributes
+        try:
+            run_backward()
+        finally:
+            self.contributes = True
+
+    def rebind(self, optimizer: Optimizer) -> None:
+        super().rebind(optimizer)
+        for group in optimizer.param_groups:
+            for position, old in enumerate(group["params"]):
+                new = group["params"][position] = self.current(old)
+                if new is not old and old in optimizer.state:
+                    optimizer.state[new] = self.own_state(new, optimizer.state.pop(old), on_host=False)
+
+    def current(self, parameter: Tensor) -> Tensor:
+        return self._successors.get(id(parameter), (None, parameter))[1]
+
+    def divides(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, DTensor)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+    def piece(self, like: Tensor, whole: Tensor) -> Tensor:
+        rows = self._rows_each(like)
+        return whole[self.team.rank * rows :][:rows]
+
+    def dressed(self, like: Any, piece: Tensor) -> Tensor:
+        piece = piece.to(self.device, copy=True)
+        return DTensor.from_local(piece, self._mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
+        assert piece is not None
+        rows = torch.zeros(self.team.size, self._rows_each(like), *piece.shape[1:], dtype=piece.dtype, device="cpu")
+        rows[self.team.rank, : len(piece)] = piece.detach().cpu()
+        p2p.all_gather(self.team, rows)
+        return rows.flatten(0, 1)[: len(like)]
+
+    def join_state(self, parameter: Any, state: dict[str, Any]) -> dict[str, Any]:
+        def whole(value: Any) -> Any:
+            if isinstance(value, DTensor) and (value.placements, value.shape) != (
+                parameter.placements,
+                parameter.shape,
+            ):
+                return value.full_tensor().cpu()
+            return self.join(parameter, self.local(value)) if isinstance(value, Tensor) and value.dim() else value
+
+        return {name: whole(value) for name, value in state.items()}
+
+    def own_state(self, parameter: Tensor, whole: dict[str, Any], on_host: bool) -> dict[str, Any]:
+        def own(value: Any) -> Any:
+            if not self.divides(parameter) or not isinstance(value, Tensor) or not value.dim():
+                return value
+            if value.shape != parameter.shape:
+                return DTensor.from_local(value.to(self.device), self._mesh, [Replicate()])
+            piece = self.piece(parameter, value)
+            return piece.clone() if on_host else self.dressed(parameter, piece)
+
+        return {name: own(value) for name, value in whole.items()}
+
+    def _rows_each(self, like: Tensor) -> int:
+        return -(-len(like) // self.team.size)
+
+
+class _Exchange:
+    """One block's all-gather and reduce-scatter, for FSDP. Through Potluck's group they work on any backend and any
+    mix of devices, and ranks that reach different blocks are told so."""
+
+    def __init__(self, layout: Shard, name: str) -> None:
+        self._layout = layout
+        self._name = name if len(name) <= 20 else f"{zlib.crc32(name.encode()):08x}..{name[-10:]}"
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(tuple(size), dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, op: Any = None, **_: Any) -> None:
+        layout, team = self._layout, self._layout.team
+        if op is None:
+            layout.group.meet(f"gathering {self._name}")
+            p2p.all_gather(team, output_tensor.view(team.size, -1))
+            return
+        layout.group.meet(f"{input_tensor.numel()} gradients of {self._name}")
+        if not layout.contributes:
+            # Not multiplied by zero: the mean of nothing is NaN.
+            input_tensor.zero_()
+        p2p.reduce_scatter(team, output_tensor, input_tensor.view(team.size, -1))
+
+
+def _gather_first_outside_inference(module: Any) -> None:
+    """FSDP keeps the tensors of its first gather, and could never train with ones made under `inference_mode`."""
+
+    def gather(*_: Any) -> None:
+        hook.remove()
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                module.unshard()
+
+    hook = module.register_forward_pre_hook(gather, prepend=True)
+
+
+def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place operation on a view would drop the hook by which FSDP gathers the block again for backward."""
+
+    def own(leaf: Any) -> Any:
+        return leaf.clone() if type(leaf) is Tensor and leaf.requires_grad and leaf._base is not None else leaf
+
+    return tree.map_leaves(own, output)

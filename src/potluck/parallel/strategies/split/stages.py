@@ -1,0 +1,157 @@
+"""Cuts a model into units that each run on one device, and gives each unit its device."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from potluck.config.settings import nearest
+from potluck.utils.blocks import find_blocks, has_weights, is_holder
+from potluck.utils.errors import PotluckError, SettingError
+
+_ALTERNATIVE = "Use --strategy shard, or --activation-checkpointing and --micro-batches on one device."
+
+
+class CannotSplitError(PotluckError):
+    pass
+
+
+@dataclass(frozen=True)
+class Cut:
+    #: In the model's order: modules that hold weights or buffers, and the containers' own parameters.
+    units: dict[str, nn.Module | Tensor]
+    #: Modules that hold nothing, and run where their input is.
+    floating: list[nn.Module]
+    #: Modules whose `forward` runs on every rank, and calls the units.
+    containers: list[nn.Module]
+
+
+def cut_model(model: nn.Module, named: Iterable[str] = ()) -> Cut:
+    """`named` modules and parameters get units of their own."""
+    blocks = find_blocks(model)
+    opened = {name[:end] for name in (*blocks, *named) for end, letter in enumerate(name) if letter == "."}
+    total, cut, seen = _count(model), Cut({}, [], []), set()
+
+    def visit(module: nn.Module, name: str) -> None:
+        if module in seen:
+            return
+        seen.add(module)
+        weighted = sum(map(has_weights, module.children()))
+        is_most = not blocks and weighted > 0 and 2 * _count(module) > total and not _is_torchs(module)
+        if not name or name in opened or is_most or is_holder(module):
+            cut.containers.append(module)
+            cut.units.update({f"{name}.{key}".lstrip("."): p for key, p in module.named_parameters(recurse=False)})
+            for key, child in module.named_children():
+                visit(child, f"{name}.{key}".lstrip("."))
+        elif has_weights(module) or next(module.buffers(), None) is not None:
+            cut.units[name] = module
+        else:
+            cut.floating.append(module)
+
+    visit(model, "")
+    return cut
+
+
+def parameters_of(unit: nn.Module | Tensor) -> list[Tensor]:
+    return [unit] if isinstance(unit, Tensor) else list(unit.parameters())
+
+
+def balance(
+    model: nn.Module, capacities: Sequence[float], activations: Mapping[str, int], width: int = 0
+) -> dict[str, int]:
+    """Consecutive units for each device, so that the fullest is as empty as can be. `width`: bytes to a weight."""
+    cut, blocks = cut_model(model), find_blocks(model)
+    if len(blocks) == 1:
+        raise CannotSplitError(
+            f"{type(model).__name__} cannot be split: all its layers are one shared block, {next(iter(blocks))}, and "
+            f"a block lives on one device. {_ALTERNATIVE}"
+        )
+    leaders, loads, counted = _leaders(cut), dict[str, float](), set[int]()
+    for name, unit in cut.units.items():
+        new = [p for p in parameters_of(unit) if id(p) not in counted]
+        counted.update(map(id, new))
+        # A trained weight brings its gradient and Adam's two moments.
+        load = sum(p.numel() * (width or p.itemsize) * (4 if p.requires_grad else 1) for p in new)
+        loads[leaders[name]] = loads.get(leaders[name], 0) + load
+    for name, size in activations.items():
+        if (unit_name := unit_of(name, cut.units)) is not None:
+            loads[leaders[unit_name]] += size
+    if sum(map(bool, loads.values())) < len(capacities):
+        raise CannotSplitError(
+            f"{type(model).__name__} cannot be split over {len(capacities)} devices: it has only {len(loads)} "
+            f"separate layer(s). {_ALTERNATIVE}"
+        )
+    devices = dict(zip(loads, _partition(list(loads.values()), capacities), strict=True))
+    return {name: devices[leaders[name]] for name in cut.units}
+
+
+def by_hand(model: nn.Module, placement: Mapping[str, int], devices: int) -> tuple[dict[str, int], list[str]]:
+    """Each unit's device, and notes. A unit that is not named goes with the one before it."""
+    known = [name for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False))]
+    if not isinstance(placement, Mapping) or not placement:
+        raise SettingError(f"placement is {placement!r}; use a dict such as {{'conv1': 0, 'conv2': 1}}.")
+    for name, device in placement.items():
+        if name not in known:
+            tops = ", ".join(key for key, _ in model.named_children())
+            raise SettingError(f"placement names {name!r}, which the model lacks.{nearest(name, known)} It has {tops}.")
+        if isinstance(device, bool) or not isinstance(device, int) or not 0 <= device < devices:
+            raise SettingError(
+                f"placement puts {name} on {device!r}; use a number from 0 to {devices - 1}, or add devices."
+            )
+    cut, places, notes = cut_model(model, placement), dict[str, int](), []
+    latest = 0
+    for name, leader in _leaders(cut).items():
+        key = unit_of(name, placement)
+        latest = latest if key is None else placement[key]
+        places[name] = places.get(leader, latest)
+        if places[name] != latest and key is not None:
+            notes.append(f"{name} shares a weight with {leader}, so it is placed with it, on device {places[name]}.")
+    return places, notes
+
+
+def unit_of(name: str, units: Mapping[str, object]) -> str | None:
+    """The innermost of `units` that is, or holds, the module of that name."""
+    while name and name not in units:
+        name = name.rpartition(".")[0]
+    return name if name in units else None
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
+
+
+def _leaders(cut: Cut) -> dict[str, str]:
+    """For each unit, the first of those that are joined to it by tied weights."""
+    order = {name: number for number, name in enumerate(cut.units)}
+    leaders, holders = dict[str, str](), dict[int, str]()
+    for name, unit in cut.units.items():
+        leaders[name] = name
+        joined = {name} | {leaders[holders.setdefault(id(p), name)] for p in parameters_of(unit)}
+        if len(joined) > 1:
+            first = min(joined, key=order.__getitem__)
+            leaders = {key: first if leader in joined else leader for key, leader in leaders.items()}
+    return leaders
+
+
+def _partition(loads: list[float], capacities: Sequence[float]) -> list[int]:
+    sums = [0.0]
+    for load in loads:
+        sums.append(sums[-1] + load)
+
+    @functools.cache
+    def best(start: int, device: int) -> tuple[float, tuple[int, ...]]:
+        """The fullest device's part in use, and where each device's units end."""
+        left = len(capacities) - device - 1
+        options = []
+        for end in range(start + 1, len(loads) - left + 1) if left else [len(loads)]:
+            fullest, ends = best(end, device + 1) if left else (0.0, ())
+            options.append((max(fullest, (sums[end] - sums[start]) / capacities[device]), (end, *ends)))
+        return min(options)
+
+    ends = best(0, 0)[1]
+    return [sum(number >= end for end in ends) for number in range(len(loads))]

@@ -1,0 +1,184 @@
+"""Puts a model's units on their devices, and gathers them again for a checkpoint."""
+
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from potluck.distributed import p2p
+from potluck.distributed.communicator import Group
+from potluck.hardware import memory, placement
+from potluck.parallel.strategies.base import Wishes
+from potluck.parallel.strategies.model_parallel import Divided
+from potluck.parallel.strategies.split import stages
+from potluck.parallel.strategies.split.remote_parameter import send_away
+from potluck.parallel.strategies.split.router import Router
+from potluck.utils import wire
+from potluck.utils.blocks import is_layer_cache
+from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.patching import ForwardPatch
+
+
+class Split(Divided):
+    name = "split"
+
+    def __init__(
+        self,
+        group: Group,
+        device: torch.device,
+        replicas: int,
+        capacities: Sequence[float],
+        halves: Sequence[torch.dtype | None],
+        notes: Notes,
+    ) -> None:
+        """`capacities` and `halves`: each rank's memory, and the dtype that it autocasts to."""
+        super().__init__(group, device, replicas)
+        width = group.lane_width = self.team.size
+        self.peers, self.loss_factor = self.twins, float(self.team.rank == 0)
+        self._capacities = [min(capacities[stage::width]) for stage in range(width)]
+        self._notes = notes
+        self._router = Router(group, self.team, device, list(halves[group.lane * width :][:width]))
+        #: Every rank has each buffer, but only its unit's rank keeps it up to date.
+        self._buffer_homes = WeakIdKeyDictionary()
+        self._is_reading = False
+
+    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
+        devices = self._choose_devices(model, wishes)
+        cut = stages.cut_model(model, wishes.placement or ())
+        placement.move_buffers(model, self.device, wishes.dtype)
+        memory.count_as_on_device(model.buffers())
+        for name, unit in cut.units.items():
+            home = devices[name]
+            for parameter in [p for p in stages.parameters_of(unit) if not self.divides(p)]:
+                if home == self.team.rank:
+                    placement.move_parameters([parameter], self.device, wishes.dtype)
+                    memory.count_as_on_device([parameter])
+                else:
+                    send_away(parameter, f"{name} is on device {home}", self.device, wishes.dtype)
+                self._router.homes[id(parameter)] = home
+            if isinstance(unit, nn.Module):
+                _Routed(unit, self._router, home)
+                unit.register_state_dict_pre_hook(_RefusesStateDict(self))
+                self._buffer_homes.update(dict.fromkeys(unit.buffers(), home))
+        for module in cut.floating:
+            _Routed(module, self._router, None)
+        for module in cut.containers:
+            _Entrance(module, self._router)
+        return {}
+
+    def _choose_devices(self, model: nn.Module, wishes: Wishes) -> dict[str, int]:
+        if wishes.placement is not None:
+            devices, notes = stages.by_hand(model, wishes.placement, self.team.size)
+            if any(theirs != devices for theirs in self.group.meet_json("run.prepare's placement", devices)):
+                raise PotluckError("the ranks were given different placements. Pass the same one on all of them.")
+        else:
+            activations = wishes.activations() if self.group.rank == 0 else {}
+            activations = json.loads(self.group.share("splitting a model", json.dumps(activations).encode()))
+            devices = stages.balance(model, self._capacities, activations, wishes.dtype.itemsize if wishes.dtype else 0)
+            notes = []
+        runs = [(device, list(names)) for device, names in itertools.groupby(devices, devices.__getitem__)]
+        spans = (f"{' to '.join(dict.fromkeys([names[0], names[-1]]))} on device {device}" for device, names in runs)
+        for note in [*notes, f"split: {'; '.join(spans)}. The devices take turns, so this adds memory, not speed."]:
+            self._notes.once(note)
+        return devices
+
+    def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
+        self._router.gate.is_open = True
+        try:
+            # On one thread, backward takes the crossings in the same order on every rank.
+            with torch.autograd.set_multithreading_enabled(False):
+                run_backward()
+        finally:
+            self._router.gate.is_open = False
+
+    def rebind(self, optimizer: Optimizer) -> None:
+        super().rebind(optimizer)
+        for parameter in [p for p in optimizer.state if self._home_of(p) not in (None, self.team.rank)]:
+            del optimizer.state[parameter]
+        placement.move_state(optimizer)
+
+    def raw_state(self, model: nn.Module) -> dict[str, Any]:
+        self._is_reading = True
+        try:
+            return super().raw_state(model)
+        finally:
+            self._is_reading = False
+
+    def divides(self, tensor: Tensor) -> bool:
+        return self._home_of(tensor) is not None
+
+    def piece(self, like: Tensor, whole: Tensor) -> Tensor | None:
+        return whole if self._home_of(like) == self.team.rank else None
+
+    def dressed(self, like: Tensor, piece: Tensor) -> Tensor:
+        return piece.to(self.device)
+
+    def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
+        whole, home = torch.empty(like.shape, dtype=like.dtype, device="cpu"), self._home_of(like)
+        assert home is not None
+        if piece is not None and home == self.team.rank:
+            whole.copy_(piece.detach())
+        self.team.broadcast(whole.view(-1).view(torch.uint8), home).wait()
+        return whole
+
+    def join_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        home = self._router.homes[id(parameter)]
+        if home == 0 or self.team.rank not in (0, home):
+            return state
+        whole: dict[str, Any] = wire.decode(p2p.tell(self.team, wire.encode(state), home, [0]))
+        return whole
+
+    def own_state(self, parameter: Tensor, whole: dict[str, Any], on_host: bool) -> dict[str, Any] | None:
+        return whole if self._home_of(parameter) in (None, self.team.rank) else None
+
+    def _home_of(self, tensor: Tensor) -> int | None:
+        home = self._router.homes.get(id(tensor))
+        return self._buffer_homes.get(tensor) if home is None else home
+
+
+class _Routed(ForwardPatch):
+    def __init__(self, module: nn.Module, router: Router, home: int | None) -> None:
+        super().__init__(module)
+        self._router = router
+        self._home = home
+
+    @torch._disable_dynamo
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._home is None:
+            return self._router.enter("a split model", self._router.operate, self.__wrapped__, args, kwargs)
+        return self._router.enter("a split model", self._router.call, self._home, self.__wrapped__, args, kwargs)
+
+
+class _Entrance(ForwardPatch):
+    def __init__(self, module: nn.Module, router: Router) -> None:
+        super().__init__(module)
+        self._router = router
+
+    @torch._disable_dynamo
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._router.is_entered and any(map(is_layer_cache, (*args, *kwargs.values()))):
+            raise PotluckError(
+                "each device of a split model has only its own layers' cache. Generate with use_cache=False, or "
+                "load run.state_dict(model) into a plain model."
+            )
+        return self._router.enter("a split model", lambda: self.__wrapped__(*args, **kwargs))
+
+
+class _RefusesStateDict:
+    def __init__(self, layout: Split) -> None:
+        self._layout = layout
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise PotluckError("a split model cannot be copied or pickled. Copy it before run.prepare, or use run.save.")
+
+    def __call__(self, *_: Any) -> None:
+        if not self._layout._is_reading:
+            raise PotluckError(
+                "model.state_dict() would hold only this device's layers. Call run.state_dict(model) on all ranks; "
+                "save_pretrained takes it as state_dict=."
+            )

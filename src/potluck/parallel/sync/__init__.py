@@ -1,0 +1,1 @@
+"""Sync methods: how the replicas keep their weights together."""

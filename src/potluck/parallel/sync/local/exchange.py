@@ -1,0 +1,261 @@
+"""Takes the stacks through their turns: a member sends a change, the host answers, and all merge the answer.
+
+Ranks need not be at the same step for that, so nothing here waits until a flush. Only the script's thread writes to
+the weights, between a backward and its update. Other threads hand it their results as events.
+"""
+
+import functools
+import queue
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.distributed.bulk import BulkChannel
+from potluck.distributed.communicator import Group, Pending
+from potluck.hardware.memory import on_the_host
+from potluck.parallel.balancing.forecast import ROUND_STEPS
+from potluck.parallel.sync.local import merging
+from potluck.parallel.sync.local.budget import Budget
+from potluck.parallel.sync.local.codecs import Codec
+from potluck.parallel.sync.local.merging import Change, Reply
+from potluck.parallel.sync.local.stacks import Stack
+from potluck.utils import wire
+from potluck.utils.errors import PeerLostError, PotluckError
+
+#: The part of the time that coding may take: in the script's thread, and in another.
+_CODING_USE, _BACKGROUND_USE = 0.025, 0.7
+#: The part of the weights for which merged changes may be waiting in memory.
+_STAGED = 1 / 8
+#: A higher rank costs much to find, and gains little.
+_MOST_RANK = 128
+#: On a CPU the rank also follows the time there is: these many values times rank a second, down to a floor.
+_CPU_RATE, _LEAST_CPU_RANK = 1e9, 16
+#: About what a round's coding costs a CPU for each value.
+_CPU_SECONDS = 1.5e-8
+#: Where the steps keep a CPU busy, each byte sent takes time from them. A round then stays within this rank, or bits.
+_BUSY_CPU_RANK, _BUSY_CPU_BITS = 32, 2e6
+
+
+class Exchange:
+    def __init__(self, group: Group, rate: float) -> None:
+        """Nothing else may use `group`. `rate` is in bytes a second between the host and each member."""
+        self.stacks: list[Stack] = []
+        #: This rank's samples a step, lately.
+        self.samples = 0.0
+        #: Stacks merged so far.
+        self.merges = 0
+        #: The slowest rank's seconds a step; 0 until it is known.
+        self.step = 0.0
+        #: On a member, about the longest that recent turns have waited for their answers.
+        self.turn_seconds = 0.0
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._inbox: deque[tuple[int, Any]] = deque()
+        self.channel = BulkChannel(group, rate, functools.partial(_deliver, self._inbox, self._events))
+        self._group = group
+        self._worker = ThreadPoolExecutor(1, "potluck-coding")
+        self._budget = Budget([])
+        self._idle: deque[int] = deque()
+        #: On a member, the changes that await an answer. On the host, those that await the other members'.
+        self._sent: dict[int, Change] = {}
+        self._received: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        self._to_merge: deque[tuple[int, Callable[[], Tensor]]] = deque()
+        self._talking: set[int] = set()
+        self._began: dict[int, float] = {}
+        self._jobs = self._staged = self._turns = 0
+        self._is_open = self._answers = self._is_flushing = False
+        self._planned_bits = 0.0
+        self._costs: dict[object, float] = {}
+        self._loss: Exception | None = None
+
+    @property
+    def bits_a_value(self) -> float:
+        """What has been sent so far."""
+        return 8 * min(self.channel.sent.values()) / max(self._budget.values, 1)
+
+    @property
+    def shortest_round(self) -> float:
+        """Seconds, if coding is to stay within its part of the time."""
+        return sum(list(self._costs.values()))
+
+    @property
+    def link_seconds(self) -> float:
+        """In which the link carries the greater part of every change."""
+        return self._budget.bits_for(_MOST_RANK) / 8 / self.channel.rate
+
+    def seconds_for(self, bits_a_value: float) -> float:
+        return bits_a_value * self._budget.values / 8 / self.channel.rate
+
+    def add(self, stacks: list[Stack]) -> None:
+        self._idle.extend(range(len(self.stacks), len(self.stacks) + len(stacks)))
+        self.stacks += stacks
+        self._budget = Budget(self.stacks)
+        for index in list(self._received):
+            self._answer_if_complete(index)
+
+    def open(self) -> None:
+        if not self._is_open:
+            self.channel.open()
+            self._is_open, self._answers, self._talking = True, True, set(self.channel.peers)
+
+    def send_next(self, seconds: float) -> bool:
+        """On a member: start the turn of the stack that has waited longest. The link has `seconds` for all stacks."""
+        if self._group.rank == 0 or not self._idle:
+            return False
+        index = self._idle.popleft()
+        self._began[index] = time.perf_counter()
+        stack, samples, codec = self.stacks[index], self.samples, self._codec_for(index, seconds)
+
+        def send() -> None:
+            self._sent[index] = change = merging.encode(stack.change(), codec)
+            self.channel.send(wire.encode([index, change, samples, seconds]))
+
+        with self._group.usage.spent_coding():
+            self._run(index, send)
+        return True
+
+    def poll(self) -> None:
+        """Deal with all that has arrived."""
+        while not self._events.empty():
+            self._handle(*(self._events.get() for _ in range(self._events.qsize())))
+
+    def stop(self) -> None:
+        """Start nothing more. A change that gets no answer was never taken out of the weights, so it is not lost."""
+        self._answers = False
+        self._wait_until(lambda: not self._jobs and not self._to_merge)
+        self.channel.finish()
+
+    def drain(self) -> None:
+        """After `stop` on all ranks: merge the answers that are on their way."""
+        self._wait_until(lambda: not (self._talking or self._jobs or self._to_merge))
+        self._idle.extend(self._sent)
+        self._sent.clear()
+        self._received.clear()
+        self._is_open = False
+
+    def flush(self, seconds: float) -> None:
+        """After `drain`, on all ranks: one round of all stacks."""
+        self.open()
+        self._is_flushing = True
+        while self.send_next(seconds):
+            pass
+        if self._group.rank == 0:
+            self._wait_until(lambda: not self._talking)
+        self.stop()
+        self.drain()
+        self._is_flushing = False
+
+    @property
+    def _steps_outweigh_coding(self) -> bool:
+        """Whether a round's coding on a CPU would be cheap beside its steps."""
+        return _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
+
+    def _codec_for(self, index: int, seconds: float) -> Codec:
+        # Compression does better or worse than planned, most of all on embeddings.
+        sent = 8 * min(self.channel.sent.values())
+        thrift = min(max(self._planned_bits / sent, 0.5), 1.5) if self._turns > 2 * len(self.stacks) and sent else 1.0
+        stack, most_rank, bits = self.stacks[index], _MOST_RANK, 8 * self.channel.rate * seconds * thrift
+        if stack.agreed.is_cpu:
+            most_rank = min(max(int(_CPU_RATE * seconds / self._budget.values), _LEAST_CPU_RANK), most_rank)
+            if self._steps_outweigh_coding and not self._is_flushing:
+                bits = min(bits, max(self._budget.bits_for(_BUSY_CPU_RANK), _BUSY_CPU_BITS))
+        codec = self._budget.codec_for(stack, bits, most_rank, 101 * self._turns)
+        self._turns, self._planned_bits = self._turns + 1, self._planned_bits + codec.encoded_bits(stack.shape)
+        return codec
+
+    def _handle(self, *events: Callable[[], object]) -> None:
+        with self._group.usage.spent_coding(), on_the_host():
+            for event in events:
+                event()
+            while self._inbox:
+                self._hear(*self._inbox.popleft())
+            while self._to_merge and self._staged <= _STAGED * self._budget.values:
+                self._run(*self._to_merge.popleft(), merges=True)
+
+    def _hear(self, peer: int, message: Any) -> None:
+        if message is None:
+            self._talking.discard(peer)
+        elif isinstance(message, PeerLostError) or type(message) in (RuntimeError, torch.distributed.DistNetworkError):
+            # The step's own meeting shows that too, at a moment when the run can be saved.
+            self._loss = message
+        elif isinstance(message, Exception):
+            raise PotluckError(f"rank {peer}'s changes cannot be read ({message}). Run the same Potluck everywhere.")
+        elif self._group.rank == 0:
+            self._received[message[0]][peer] = message[1:]
+            self._answer_if_complete(message[0])
+        else:
+            index, change, *factors = message
+            self.turn_seconds = max(0.95 * self.turn_seconds, time.perf_counter() - self._began[index])
+            stack, reply = self.stacks[index], Reply(Change(*change), *factors)
+            self._to_merge.append((index, functools.partial(merging.accept, stack, self._sent.pop(index), reply)))
+
+    def _answer_if_complete(self, index: int) -> None:
+        # A member may be ahead, and already train a weight that has just thawed.
+        if not self._answers or index >= len(self.stacks) or len(self._received[index]) < len(self.channel.peers):
+            return
+        received = self._received.pop(index)
+        changes, samples, seconds = zip(*(received[peer] for peer in self.channel.peers), strict=True)
+        stack, codec, everyones = self.stacks[index], self._codec_for(index, min(seconds)), [self.samples, *samples]
+
+        def answer() -> Tensor:
+            reply, update = merging.answer(stack, codec, [Change(*change) for change in changes], everyones)
+            self.channel.send(wire.encode([index, *reply]))
+            return update
+
+        self._to_merge.append((index, answer))
+
+    def _run(self, index: int, work: Callable[[], Tensor | None], merges: bool = False) -> None:
+        """A merge's result is added to the weights."""
+        stack = self.stacks[index]
+        staged = stack.shape.numel() * merges
+        # A thread's result waits for the next step, so it is used only where coding would hold the steps up.
+        in_a_thread = stack.suits_a_thread and not self._steps_outweigh_coding
+
+        def timed() -> Tensor | None:
+            started = time.perf_counter()
+            with torch.no_grad(), torch.autocast(stack.agreed.device.type, enabled=False), on_the_host():
+                update = work()
+            self._note_cost((index, merges), started, _BACKGROUND_USE if in_a_thread else _CODING_USE)
+            return update
+
+        def finish(result: Callable[[], Tensor | None]) -> None:
+            self._jobs, self._staged = self._jobs - 1, self._staged - staged
+            if (update := result()) is not None:
+                started = time.perf_counter()
+                stack.add_to_weights(update)
+                self._note_cost(index, started, _CODING_USE)
+                self._idle.extend([index] if self._group.rank else [])
+                self.merges += 1
+
+        self._jobs, self._staged = self._jobs + 1, self._staged + staged
+        if in_a_thread:
+            self._worker.submit(timed).add_done_callback(lambda job: self._events.put(lambda: finish(job.result)))
+        else:
+            finish(timed)
+
+    def _note_cost(self, key: object, started: float, part: float) -> None:
+        if not self._is_flushing:
+            self._costs[key] = (time.perf_counter() - started) / part
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        def wait() -> None:
+            if self._loss is not None:
+                raise self._loss
+            events.append(self._events.get())
+
+        self._handle()
+        while not is_done():
+            events: list[Callable[[], object]] = []
+            Pending(SimpleNamespace(wait=wait), self._group.usage).wait()
+            self._handle(*events)
+
+
+def _deliver(inbox: deque[tuple[int, Any]], events: "queue.SimpleQueue[Any]", peer: int, message: Any) -> None:
+    """No method, so that the channel's threads do not keep a model alive."""
+    inbox.append((peer, wire.decode(message) if isinstance(message, bytes) else message))
+    events.put(lambda: None)

@@ -1,0 +1,1 @@
+"""`Run`, its step, its checkpoints and its reports."""

@@ -1,0 +1,226 @@
+"""How a pool outlives a change of members: rank 0 saves its last finished step, and all workers start again from it.
+
+A loss can show in the middle of a loop's body, so rank 0 takes snapshots between steps, as often as they are cheap. A
+light one only refers to the weights and the optimizers' state, and holds until the next update. That covers a loss
+which shows in `run.backward`. A full one copies them, and also covers a loss which shows later, as in `run.mean`.
+Local sync needs no light ones, since it can finish a step without the others.
+"""
+
+import dataclasses
+import itertools
+import math
+import os
+import time
+from typing import Any, NoReturn
+
+import psutil
+import torch
+from torch import Tensor
+
+from potluck.config.process_info import Place
+from potluck.data import randomness
+from potluck.data.loader import Table
+from potluck.data.loop_tracker import Pass, Watcher
+from potluck.distributed import launcher_client
+from potluck.distributed.stop_signal import Halt
+from potluck.hardware.memory import on_the_host
+from potluck.parallel.reducer import Replicas
+from potluck.training.checkpoint.checkpointer import Archive, NotSavedError, Snapshot
+from potluck.training.checkpoint.state_registry import Belongings
+from potluck.training.step import Stepper
+from potluck.utils.errors import PotluckError, say
+
+#: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
+_EXACT_ALLOWANCE, _COMPRESSED_ALLOWANCE, _LOCAL_ALLOWANCE = (0.1, 0.05), (0.01, 0.002), (0.01, 0.0)
+_LIGHT_ALLOWANCE = 0.03, 0.005
+#: Under local sync, while the loop's body has not waited for the others, a loss can only show between epochs.
+_RARE_ALLOWANCE = 0.001, 0.0
+#: A body that has just waited has spent a round trip anyway, and is likely to wait again.
+_WAITING_ALLOWANCE = 0.01, 0.02
+#: Under local sync a full snapshot that takes longer than this always waits for its allowance, even the first.
+_CHEAP_SECONDS, _SECONDS_A_BYTE = 0.05, 2e-9
+#: A script may make several Runs, and each has a folder of its own.
+_RUNS = itertools.count()
+
+
+class Rescuer(Watcher):
+    def __init__(
+        self,
+        place: Place,
+        archive: Archive,
+        table: Table,
+        stepper: Stepper,
+        replicas: Replicas,
+        belongings: Belongings,
+        halt: Halt,
+        checkpoint_dir: str | None,
+    ) -> None:
+        self._archive = archive
+        self._table = table
+        self._group = table.group
+        self._stepper = stepper
+        self._replicas = replicas
+        self._belongings = belongings
+        self._halt = halt
+        self._folder = os.path.abspath(checkpoint_dir or os.path.join(place.rescue_dir or "", f"run{next(_RUNS)}"))
+        self._keep = None if checkpoint_dir else 1
+        self._random: dict[str, Any] | None = None
+        self._light: tuple[Snapshot, tuple[int, int]] | None = None
+        self._full: Snapshot | None = None
+        self._light_due = 0.0
+        #: When the latest full snapshot began, and what it took.
+        self._full_at = -math.inf
+        self._full_seconds: float | None = None
+        self._has_reported = self._body_waits = False
+        self._meetings: int | None = None
+        self._has_just_waited = True
+        self._group.usage.on_loss = launcher_client.on_loss = self.hand_over
+        if place.generation and not checkpoint_dir and archive.load(self._folder, "potluck.Run()'s state", True):
+            table.notes.once(f"going on from step {stepper.step}, epoch {table.course.epoch}.")
+
+    def batch_wanted(self, loop: Pass) -> None:
+        if not loop.has_trained or not self._stepper.is_between_steps:
+            return
+        can_resume = self._table.course.epochs is not None
+        if self._group.rank == 0 and not self._has_reported:
+            self._has_reported = True
+            launcher_client.tell(launcher_client.TRAINING, launcher_client.RESUMABLE * can_resume)
+        if self._meetings is not None:
+            self._has_just_waited = self._meetings != self._group.usage.meetings
+            self._body_waits |= self._has_just_waited
+        self._meetings = self._group.usage.meetings
+        self._halt.notice_regroup(self._group.rank, self._group.size)
+        self._halt.can_put_off_loss = can_resume and self._takes_snapshots()
+        if can_resume and (self._halt.regroup_agreed or self._is_snapshot_due(_is_before_last_batch(loop))):
+            # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
+            self._random = randomness.capture_rank(self._table.device)
+
+    def batch_loaded(self, loop: Pass) -> None:
+        if self._random is not None:
+            self._between_steps(must_be_full=_is_before_last_batch(loop))
+
+    def pass_ended(self, loop: Pass) -> None:
+        self._random, self._halt.can_put_off_loss = None, False
+        if loop.has_trained:
+            self._meetings = None
+
+    def epoch_ended(self, was_last: bool) -> None:
+        if self._stepper.is_between_steps:
+            self._random = randomness.capture_rank(self._table.device)
+            self._between_steps(must_be_full=was_last, may_regroup=not was_last)
+
+    def hand_over(self) -> NoReturn:
+        """Another rank is gone."""
+        if self._group.rank == 0 and (snapshot := self._latest()) is not None:
+            self._light = self._full = None
+            try:
+                with on_the_host():
+                    self._archive.write_if_newer(self._folder, snapshot, self._keep)
+            except PotluckError as error:
+                say(f"{error} The pool goes back to its last checkpoint, or without one to the beginning.")
+        launcher_client.leave_to_regroup()
+
+    def _takes_snapshots(self) -> bool:
+        """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
+        return self._group.rank == 0 and self._group.size > 1 and not self._replicas.layout.is_divided
+
+    @property
+    def _full_due(self) -> float:
+        allowance = _EXACT_ALLOWANCE if self._replicas.is_exact else _COMPRESSED_ALLOWANCE
+        if self._replicas.steps_apart:
+            allowance = _LOCAL_ALLOWANCE if self._body_waits else _RARE_ALLOWANCE
+            allowance = _WAITING_ALLOWANCE if self._has_just_waited else allowance
+        return _next_due(self._full_at, self._full_seconds or 0.0, allowance)
+
+    def _is_snapshot_due(self, must_be_full: bool) -> bool:
+        due = self._full_due if self._replicas.steps_apart else self._light_due
+        return self._takes_snapshots() and (must_be_full or self._halt.has_lost_a_rank or time.monotonic() >= due)
+
+    def _between_steps(self, must_be_full: bool, may_regroup: bool = True) -> None:
+        random, self._random = self._random, None
+        assert random is not None
+        if self._takes_snapshots():
+            with on_the_host():
+                self._take_snapshot(random, must_be_full)
+        if self._halt.has_lost_a_rank:
+            self.hand_over()
+        if self._halt.regroup_agreed and may_regroup and not self._halt.agreed:
+            try:
+                self._archive.save(self._folder, "a change of members", random, self._keep)
+            except NotSavedError as error:
+                self._halt.call_off_regroup()
+                self._table.notes.once(f"{error} The pool goes on with the members that it has.")
+                return
+            launcher_client.leave_to_regroup()
+
+    def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
+        started, computed = time.monotonic(), time.thread_time()
+        try:
+            live = self._archive.snapshot([random], self._stepper.capture())
+        except PotluckError as error:
+            self._table.notes.once(f"{error} Until then, this pool cannot go on if its members change.")
+            launcher_client.tell(launcher_client.TRAINING)
+            return
+        heavy = {tensor.data_ptr() for tensor in self._heavy_tensors()}
+        copies = {name: t.clone() for name, t in live.tensors.items() if t.data_ptr() not in heavy}
+        self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
+        self._light_due = _next_due(started, time.thread_time() - computed, _LIGHT_ALLOWANCE)
+        if self._replicas.steps_apart:
+            must_be_full = self._is_affordable(live) and must_be_full
+        is_due = must_be_full or started >= self._full_due
+        if is_due and not self._halt.has_lost_a_rank and self._has_room_for(live):
+            spare = {} if self._full is None else self._full.tensors
+            tensors = {
+                name: copies[name] if name in copies else _copy(t, spare.get(name)) for name, t in live.tensors.items()
+            }
+            self._full = dataclasses.replace(live, tensors=tensors)
+        if is_due:
+            self._full_at, self._full_seconds = started, time.monotonic() - started
+            self._group.usage.saving += self._full_seconds if self._full_due else 0.0
+
+    def _is_affordable(self, snapshot: Snapshot) -> bool:
+        if self._full_seconds is None:
+            self._full_seconds = _SECONDS_A_BYTE * sum(tensor.nbytes for tensor in snapshot.tensors.values())
+            if self._full_seconds > _CHEAP_SECONDS:
+                self._full_at = time.monotonic()
+        due = _next_due(self._full_at, self._full_seconds, _LOCAL_ALLOWANCE)
+        return self._full_seconds <= _CHEAP_SECONDS or time.monotonic() >= due
+
+    def _has_room_for(self, snapshot: Snapshot) -> bool:
+        size = sum(tensor.nbytes for tensor in snapshot.tensors.values())
+        return self._full is not None or 2 * size < psutil.virtual_memory().available
+
+    def _heavy_tensors(self) -> list[Tensor]:
+        states = (state for optimizer in self._belongings.optimizers for state in optimizer.state.values())
+        parts = (part for state in states if isinstance(state, dict) for part in state.values())
+        return self._replicas.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
+
+    def _updates(self) -> tuple[int, int]:
+        """Fused optimizers change no version, and an update by hand goes through no optimizer."""
+        return self._belongings.updates, sum(parameter._version for parameter in self._replicas.parameters)
+
+    def _latest(self) -> Snapshot | None:
+        light, updates = self._light or (None, None)
+        if (
+            light is None
+            or updates != self._updates()
+            or (self._full is not None and self._full.outline is light.outline)
+        ):
+            return self._full
+        return light
+
+
+def _is_before_last_batch(loop: Pass) -> bool:
+    """After an epoch's last update come evaluation and the like, and only a full snapshot lasts through that."""
+    return loop.batches + 1 == loop.length
+
+
+def _next_due(started: float, cost: float, allowance: tuple[float, float]) -> float:
+    part, always = allowance
+    return 0.0 if cost <= always else started + cost / part
+
+
+def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:
+    if spare is None or spare.shape != tensor.shape or spare.dtype != tensor.dtype:
+        spare = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return spare.copy_(tensor)

@@ -1,0 +1,108 @@
+"""A nested state as JSON and named tensors, and back. This is a stored format: only add to it.
+
+Plain JSON values stand for themselves, and everything else is an object with one key that names its kind.
+"""
+
+import base64
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from potluck.utils.errors import PotluckError
+from potluck.utils.tensor_bytes import dtype_name, dtype_named
+
+_SEQUENCES: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def encode(self, value: Any, path: str = "") -> Any:
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            return {kind: [value.dtype.str, list(value.shape), self._keep(raw, path)]}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Tensor):
+            return self._encode_tensor(value.detach(), path)
+        if isinstance(value, list) and all(type(part) is int for part in value):
+            return list(value)
+        if isinstance(value, list):
+            return [self.encode(part, f"{path}/{number}") for number, part in enumerate(value)]
+        if isinstance(value, Mapping):
+            kind = next((kind for kind, class_ in _MAPPINGS.items() if isinstance(value, class_)), "dict")
+            return {kind: [[self.encode(key), self.encode(part, f"{path}/{key}")] for key, part in value.items()]}
+        for kind, class_ in _SEQUENCES.items():
+            if isinstance(value, class_):
+                return {kind: self.encode(list(value), path)}  # type: ignore[call-overload]
+        return self._encode_rare(value, path)
+
+    def _encode_rare(self, value: Any, path: str) -> Any:
+        if isinstance(value, deque):
+            return {"deque": [self.encode(list(value), path), value.maxlen]}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, torch.dtype):
+            return {"dtype": dtype_name(value)}
+        if isinstance(value, torch.device | PurePath):
+            return {"device" if isinstance(value, torch.device) else "path": str(value)}
+        raise PotluckError(
+            f"cannot save {path.lstrip('/')}: it is a {type(value).__name__}, and a checkpoint holds no code. "
+            "Have its state_dict return tensors, arrays, numbers and strings, in lists and dicts."
+        )
+
+    def _encode_tensor(self, tensor: Tensor, path: str) -> Any:
+        if tensor.is_sparse:
+            return {"sparse": self.encode([tensor._indices(), tensor._values(), list(tensor.shape)], path)}
+        if tensor.is_complex():
+            return {"complex": self._keep(torch.view_as_real(tensor.resolve_conj()), path)}
+        return {"tensor": self._keep(tensor, path)}
+
+    def _keep(self, tensor: Tensor, path: str) -> str:
+        """Tied weights are stored once. The tensor is held, so its address cannot be used again."""
+        address = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+        if address not in self._names:
+            name = path.lstrip("/")
+            self._names[address] = name if name not in self.tensors else f"{name}#{len(self.tensors)}"
+            self.tensors[self._names[address]] = tensor
+        return self._names[address]
+
+
+def decode(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(outline, list):
+        return [decode(part, tensors) for part in outline]
+    if not isinstance(outline, dict):
+        return outline
+    ((kind, detail),) = outline.items()
+    detail = decode(detail, tensors)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](detail)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(detail))
+    if kind in ("array", "scalar"):
+        array = np.frombuffer(tensors[detail[2]].numpy().tobytes(), detail[0]).reshape(detail[1]).copy()
+        return array if kind == "array" else array[()]
+    builders: dict[str, Any] = {
+        "tensor": tensors.__getitem__,
+        "complex": lambda name: torch.view_as_complex(tensors[name]),
+        "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+        "deque": lambda parts: deque(*parts),
+        "float": float,
+        "bytes": base64.b64decode,
+        "dtype": dtype_named,
+        "device": torch.device,
+        "path": Path,
+    }
+    return builders[kind](detail)

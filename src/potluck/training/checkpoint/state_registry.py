@@ -1,0 +1,191 @@
+"""The prepared objects that have a state. Each is known by its kind and its turn: `model 0`, `optimizer 1`."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from potluck.config.settings import Settings
+from potluck.hardware.memory import count_as_on_device, on_the_host
+from potluck.parallel.memory.offload import load_on_host
+from potluck.parallel.reducer import Replicas
+from potluck.parallel.strategies.base import Layout
+from potluck.training import step_hooks
+from potluck.training.checkpoint.broadcaster import Delivery
+from potluck.training.checkpoint.encoding import Encoder
+from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.plain_model import plain_state
+
+# These follow the device and the version of torch, not the training.
+_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+_FIX = "Prepare the same objects in the same order, or use another folder."
+
+
+class Belongings:
+    def __init__(self, notes: Notes, delivery: Delivery, replicas: Replicas, settings: Settings) -> None:
+        #: Nothing has trained since these were made or loaded.
+        self.is_fresh = True
+        #: There has been a backward since any optimizer last stepped.
+        self.awaits_update = False
+        #: How many times they have stepped.
+        self.updates = 0
+        self._notes = notes
+        self._delivery = delivery
+        self._replicas = replicas
+        self._will_be_saved = settings.checkpoint_dir is not None
+        self._offloads = bool(settings.offload_optimizer)
+        self._objects: dict[str, Any] = {}
+        self._first_rates: dict[str, list[float]] = {}
+        #: A loaded checkpoint's entries, kept until training begins for objects that are prepared later.
+        self._loaded: dict[str, dict[str, Any]] | None = None
+        self._source = ""
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [item for item in self._objects.values() if isinstance(item, Optimizer)]
+
+    def add(self, item: Any) -> None:
+        if not hasattr(item, "state_dict") or any(item is known for known in self._objects.values()):
+            return
+        kind = _kind_of(item)
+        name = f"{kind} {sum(_kind_of(known) == kind for known in self._objects.values())}"
+        self._objects[name] = item
+        if isinstance(item, Optimizer):
+            # Wrappers that skip Optimizer.__init__ take no hooks.
+            with contextlib.suppress(AttributeError):
+                item.register_step_post_hook(self._note_update)
+            self._first_rates[name] = [
+                float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups
+            ]
+        if self._will_be_saved and not (self._replicas.layout.is_divided and kind in ("model", "optimizer")):
+            # An object that cannot be saved should fail now, not after the first epoch.
+            Encoder().encode(self._entry(name)["state"], name)
+        if self._loaded is not None:
+            self._require_fit([name], self._loaded)
+            self._apply(name)
+            if step_hooks.is_scheduler(item):
+                self._settle_rates()
+
+    def forget(self) -> None:
+        self._objects.clear()
+
+    def capture(self) -> dict[str, dict[str, Any]]:
+        """For a divided model, call it on all ranks."""
+        schedules = any(map(step_hooks.is_scheduler, self._objects.values()))
+        if not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers):
+            self._notes.once("the scheduler is not in the checkpoint, and would start anew. Pass it to run.prepare.")
+        waiting = {name: entry for name, entry in (self._loaded or {}).items() if name not in self._objects}
+        return waiting | {name: self._entry(name) for name in self._objects}
+
+    def restore(self, entries: dict[str, dict[str, Any]], source: str) -> None:
+        """Nothing changes unless everything fits."""
+        self._source = source
+        self._require_fit(list(self._objects), entries)
+        self._loaded, self.is_fresh = entries, True
+        for name in self._objects:
+            self._apply(name)
+
+    def _settle_rates(self) -> None:
+        """Building a scheduler sets its optimizer's rates to those of step 0, even after they were loaded."""
+        for name, item in self._objects.items():
+            if isinstance(item, Optimizer) and self._loaded is not None and name in self._loaded:
+                for group, saved in zip(item.param_groups, self._loaded[name]["state"]["param_groups"], strict=False):
+                    group.update({key: saved[key] for key in ("lr", "betas", "momentum") if key in saved})
+
+    def forget_loaded(self) -> None:
+        for name in sorted((self._loaded or {}).keys() - self._objects.keys()):
+            self._notes.once(f"{name} in {self._source} is not restored: training began before it was prepared.")
+        self._loaded, self.is_fresh = None, False
+        self._delivery.forget()
+
+    def _note_update(self, *_: Any) -> None:
+        self.awaits_update = False
+        self.updates += 1
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        item, layout = self._objects[name], self._replicas.layout
+        if isinstance(item, nn.Module):
+            state = layout.weights(item, copy=False)
+        else:
+            state = layout.optimizer_state(item) if isinstance(item, Optimizer) else item.state_dict()
+        return {"class": type(item).__name__, "state": state, "first_rates": self._first_rates.get(name)}
+
+    def _require_fit(self, names: list[str], entries: dict[str, dict[str, Any]]) -> None:
+        for name in names:
+            if name in entries and (misfit := _misfit(self._objects[name], entries[name], self._replicas.layout)):
+                kind = _kind_of(self._objects[name])
+                raise PotluckError(f"{self._source} is from another {kind}: {misfit}. {_FIX}")
+
+    def _apply(self, name: str) -> None:
+        assert self._loaded is not None
+        item, entry = self._objects[name], self._loaded.get(name)
+        if entry is None:
+            self._notes.once(f"{name} ({type(item).__name__}) is not in {self._source}, so it starts anew.")
+        elif isinstance(item, nn.Module):
+            self._load_model(item, entry.pop("state"))
+        elif isinstance(item, Optimizer):
+            self._load_optimizer(item, entry["state"])
+            if entry["first_rates"] != self._first_rates[name]:
+                self._notes.once(
+                    f"the learning rate goes on from {self._source}, which began with {entry['first_rates']}, not "
+                    f"{self._first_rates[name]}. To change it, set it in optimizer.param_groups after run.prepare."
+                )
+                self._first_rates[name] = entry["first_rates"]
+        else:
+            item.load_state_dict(entry["state"])
+
+    def _load_model(self, model: nn.Module, saved: dict[str, Any]) -> None:
+        layout = self._replicas.layout
+        with on_the_host():
+            if not layout.is_divided:
+                saved = self._delivery.complete(saved, layout.weights(model, copy=False))
+            layout.load_weights(model, saved, self._delivery.fetch)
+
+    def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        layout, groups, parameters = self._replicas.layout, [], dict[int, Tensor]()
+        for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            groups.append({**theirs, **{key: group[key] for key in _IMPLEMENTATION if key in group}})
+            parameters.update(zip(theirs["params"], group["params"], strict=True))
+        states = {}
+        for number, state in saved["state"].items():
+            if number in parameters and isinstance(state, dict):
+                whole = {key: self._delivery.fetch(part) for key, part in state.items()}
+                with on_the_host():
+                    state = layout.own_state(parameters[number], whole, self._offloads)
+            if state is not None:
+                states[number] = state
+        if self._offloads:
+            load_on_host(optimizer, {**saved, "state": states, "param_groups": groups})
+        else:
+            optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
+            count_as_on_device(layout.local(part) for state in optimizer.state.values() for part in state.values())
+
+
+def _kind_of(item: Any) -> str:
+    if isinstance(item, nn.Module | Optimizer):
+        return "model" if isinstance(item, nn.Module) else "optimizer"
+    return "scheduler" if step_hooks.is_scheduler(item) else "object"
+
+
+def _misfit(item: Any, entry: dict[str, Any], layout: Layout) -> str | None:
+    if isinstance(item, nn.Module):
+        mine, saved = (
+            {key: list(value.shape) if isinstance(value, Tensor) else "a value" for key, value in weights.items()}
+            for weights in (plain_state(layout.raw_state(item), lambda tensor: tensor), entry["state"])
+        )
+        for key in mine | saved:
+            if mine.get(key) != saved.get(key):
+                return f"{key} is {saved.get(key, 'absent')} there and {mine.get(key, 'absent')} here"
+        return None
+    if type(item).__name__ != entry["class"]:
+        return f"it holds {entry['class']}, not {type(item).__name__}"
+    if not hasattr(item, "load_state_dict"):
+        return f"{entry['class']} has no load_state_dict"
+    if isinstance(item, Optimizer):
+        here, there = (
+            [len(g["params"]) for g in groups] for groups in (item.param_groups, entry["state"]["param_groups"])
+        )
+        if here != there:
+            return f"its groups have {there} parameters there and {here} here"
+    return None

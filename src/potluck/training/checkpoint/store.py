@@ -1,0 +1,169 @@
+"""A folder of checkpoints. None is ever overwritten: a new one appears whole, and only then an old one goes."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from potluck.utils.checksum import checksum_of
+from potluck.utils.errors import PotluckError, say
+
+FORMAT = 1
+MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
+_NAME = re.compile(r"(\d{6,})-step\d+")
+_SCRAP = ".potluck-scrap-"
+
+
+class _DamageError(Exception):
+    pass
+
+
+class Shelf:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder).absolute()
+        self._damaged: set[Path] = set()
+
+    def require_writable(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise PotluckError(
+                f"cannot write checkpoints in {self.folder}: {error.strerror}. Choose another."
+            ) from None
+
+    def write(self, step: int, outline: Any, tensors: Mapping[str, Tensor], keep: int) -> Path:
+        # Beside its final place, so that the rename never crosses file systems.
+        scrap = self._scrap()
+        try:
+            self._sweep()
+            scrap.mkdir(parents=True)
+            safetensors.torch.save_file(separate(tensors), scrap / TENSORS)
+            (scrap / STATE).write_text(json.dumps(outline), encoding="utf-8")
+            shutil.copymode(scrap / STATE, scrap / TENSORS)
+            files = {name: checksum_of(scrap / name) for name in (STATE, TENSORS)}
+            (scrap / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1), encoding="utf-8")
+            for path in (*scrap.iterdir(), scrap):
+                flush(path)
+            earlier = self._newest_first()
+            final = self.folder / f"{_number(earlier[0]) + 1 if earlier else 1:06}-step{step}"
+            scrap.rename(final)
+            flush(self.folder)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise PotluckError(
+                f"could not save step {step} in {self.folder}: {getattr(error, 'strerror', None) or error}. "
+                "Earlier checkpoints are untouched. Free some space, or choose another folder."
+            ) from None
+        finally:
+            shutil.rmtree(scrap, ignore_errors=True)
+        self._prune(earlier, keep - 1)
+        return final
+
+    def read_newest(self) -> tuple[Path, Any, dict[str, Tensor]] | None:
+        """The newest sound checkpoint, its outline and its tensors; None if there never was one."""
+        is_single = _NAME.fullmatch(self.folder.name) or (self.folder / TENSORS).exists()
+        faults: list[str] = []
+        for path in [self.folder] if is_single and not self._newest_first() else self._newest_first():
+            try:
+                _verify(path)
+            except _DamageError as damage:
+                self._damaged.add(path)
+                faults.append(f"{path} is damaged: {damage}.")
+                continue
+            for fault in faults:
+                say(f"{fault} Using {path.name} instead.")
+            # Cloned, so that the file is not mapped and can be removed later.
+            tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path / TENSORS).items()}
+            return path, json.loads((path / STATE).read_bytes()), tensors
+        if faults:
+            raise PotluckError(
+                f"{' '.join(faults)} No sound checkpoint is left: restore a copy, or use another folder."
+            )
+        return None
+
+    def _newest_first(self) -> list[Path]:
+        found = [path for path in self.folder.glob("*-step*") if _NAME.fullmatch(path.name) and path.is_dir()]
+        return sorted(found, key=_number, reverse=True)
+
+    def _prune(self, earlier: list[Path], keep: int) -> None:
+        """One that is damaged or of a newer format does not count, and is left for the user to look at."""
+        for path in [path for path in earlier if path not in self._damaged and _is_ours(path)][keep:]:
+            # Renamed first, so that a half-removed checkpoint is never seen.
+            with contextlib.suppress(OSError):
+                path.rename(self._scrap())
+        self._sweep()
+
+    def _scrap(self) -> Path:
+        return self.folder / f"{_SCRAP}{secrets.token_hex(4)}"
+
+    def _sweep(self) -> None:
+        for path in self.folder.glob(f"{_SCRAP}*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.partition("-")[0])
+
+
+def _manifest(path: Path) -> tuple[int, Any]:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        return int(manifest["format"]), manifest.get("sha256")
+    except (OSError, ValueError, KeyError, TypeError):
+        raise _DamageError(f"{MANIFEST} is missing or unreadable") from None
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return _manifest(path)[0] <= FORMAT
+    except _DamageError:
+        return False
+
+
+def _verify(path: Path) -> None:
+    version, checksums = _manifest(path)
+    if version > FORMAT:
+        raise PotluckError(f"{path} has the newer format {version}, and this Potluck reads {FORMAT}. Upgrade Potluck.")
+    for name in (STATE, TENSORS):
+        try:
+            checksum = checksum_of(path / name)
+        except OSError as error:
+            raise _DamageError(f"{name} cannot be read ({error.strerror})") from None
+        if not isinstance(checksums, dict) or checksums.get(name) != checksum:
+            raise _DamageError(f"{name} does not match its checksum")
+
+
+def flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+        return
+    # Windows and some network file systems cannot flush a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes only contiguous tensors that share no memory."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.cpu().contiguous()
+        storage = tensor.untyped_storage()
+        is_own = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes
+        storages.add(storage.data_ptr())
+        separate[name] = tensor if is_own else tensor.clone()
+    return separate

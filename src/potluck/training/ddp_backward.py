@@ -1,0 +1,123 @@
+"""Backward for a loop that does its own accumulating, as with DistributedDataParallel.
+
+`p.grad` is never scaled. It holds this rank's gradients until a backward that syncs, and then the ranks' mean.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.data.shares import Share
+from potluck.parallel.batchnorm import stop_nan_in_backward
+from potluck.training.runtime import Assembly
+from potluck.training.step import LossScale, all_finite
+
+#: A batch's later backwards share the last one's buckets and error feedback.
+_MOST_SLOTS = 4
+
+
+class Averager:
+    def __init__(self, parts: Assembly) -> None:
+        self.scale = LossScale() if parts.terms.scaled else None
+        self._parts = parts
+        self._replicas = parts.replicas
+        self._ranks = parts.group.size
+        self._is_unsynced = self._overflowed = self._has_news = False
+        self._samples = 0.0
+        self._share: Share | None = None
+        self._slot = 0
+
+    def backward(self, loss: Tensor, part: float, syncs: bool, run: Callable[[Tensor], Any]) -> None:
+        """`part` is what this rank's loss counts for, of 1. `run` calls `backward` on the tensor that it gets."""
+        if not self._has_news:
+            self._overflowed, self._has_news = False, True
+        loop = self._parts.cursor.spend()
+        share = loop.share if loop is not None and loop.is_open else None
+        self._samples += 1 if share is None else share.size
+        if self._ranks == 1 and self.scale is None:
+            self._emulating(run, loss)
+            return
+        is_filler = share is not None and share.size == 0
+        # Joined statistics carry other ranks' gradients through this rank's samples.
+        contributes = part > 0 or (self._replicas.joins_statistics and not is_filler)
+
+        def run_backward() -> None:
+            factor = float(part > 0) if self._replicas.steps_apart else part * self._ranks
+            kept = None if contributes else self._replicas.take_gradients()
+            if not part and self._replicas.joins_statistics:
+                stop_nan_in_backward(loss)
+            # Through fp32, because a large loss scale is not an fp16 number.
+            self._emulating(run, loss.to(torch.promote_types(loss.dtype, torch.float32)) * (factor * self._unit))
+            if kept is not None:
+                # Dropped, not multiplied by zero: the mean of nothing is NaN.
+                self._replicas.take_gradients()
+                self._put(kept)
+
+        self._multiply(self._unit)
+        self._replicas.take_strays()
+        if syncs:
+            self._sync(run_backward, share, contributes)
+        else:
+            self._replicas.backward(run_backward)
+            self._multiply(1 / self._unit)
+            self._is_unsynced = True
+
+    def settle(self, part: float) -> None:
+        """Before gradients are clipped or used: sync any that no backward has."""
+        if self._ranks > 1 and self._replicas.take_strays():
+            self._parts.notes.once(
+                "a gradient came from loss.backward(), so it is averaged only at the step, and never scaled for fp16. "
+                "Call the library's own backward instead."
+            )
+            self._multiply(1.0 if self._replicas.steps_apart else part * self._ranks)
+            self._is_unsynced = True
+        if self._is_unsynced:
+            self._multiply(self._unit)
+            self._sync(lambda: None, None, overlap=False)
+
+    def may_step(self, part: float) -> bool:
+        """Call it before each optimizer's step. After an overflow it drops the gradients."""
+        self.settle(part)
+        if self._has_news:
+            self._has_news = False
+            self._parts.stepper.step += 1
+            if self.scale is not None:
+                self.scale.update(self._overflowed)
+        if self._overflowed:
+            self._replicas.take_gradients()
+        # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
+        return not self._overflowed or self._replicas.steps_apart
+
+    @property
+    def _unit(self) -> float:
+        return 1.0 if self.scale is None else self.scale.value
+
+    def _sync(self, run_backward: Callable[[], None], share: Share | None, overlap: bool) -> None:
+        self._slot = min(self._slot + 1, _MOST_SLOTS - 1) if share is not None and share is self._share else 0
+        samples, self._samples, self._share, self._is_unsynced = self._samples, 0.0, share, False
+        if self._ranks == 1:
+            run_backward()
+        else:
+            totals, _ = self._replicas.backward_and_sum(run_backward, self._slot, samples, overlap)
+            self._put(totals)
+        self._multiply(1 / (self._unit * (1 if self._replicas.steps_apart else self._ranks)))
+        if self.scale is not None and not all_finite(self._values()):
+            self._overflowed = True
+
+    def _emulating(self, run: Callable[[Tensor], Any], loss: Tensor) -> None:
+        with self._parts.autocast.for_backward():
+            run(loss)
+
+    def _values(self) -> list[Tensor]:
+        gradients = (parameter.grad for parameter in self._replicas.parameters)
+        return [g._values() if g.is_sparse else g.detach() for g in gradients if g is not None]
+
+    def _multiply(self, factor: float) -> None:
+        if factor != 1 and (values := self._values()):
+            torch._foreach_mul_(values, factor)
+
+    def _put(self, gradients: dict[int, Tensor]) -> None:
+        for key, gradient in gradients.items():
+            self._replicas.parameters[key].grad = gradient

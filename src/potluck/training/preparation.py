@@ -1,0 +1,198 @@
+"""What `run.prepare` does to each kind of object."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from potluck.data.loader import Table
+from potluck.data.prepare import prepare_loader
+from potluck.hardware import placement
+from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
+from potluck.parallel import consistency
+from potluck.parallel.memory.apply import fit_savers
+from potluck.parallel.memory.offload import move_to_host, offload
+from potluck.parallel.reducer import Replicas
+from potluck.parallel.resolved_settings import Terms
+from potluck.training import step_hooks
+from potluck.training.checkpoint.state_registry import Belongings
+from potluck.training.step import Stepper
+from potluck.training.strategy_selector import Arranger
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.plain_model import uncompiled
+
+#: An optimizer with more than this, outside any prepared model, has surely come before its model.
+_MOST_LOOSE_BYTES = 64 << 20
+
+
+class Preparer:
+    def __init__(
+        self,
+        table: Table,
+        strategy: Replicas,
+        stepper: Stepper,
+        autocast: Autocast,
+        belongings: Belongings,
+        arranger: Arranger,
+        terms: Terms,
+        *,
+        spans_machines: bool,
+        global_mean: Callable[[Any], Any],
+    ) -> None:
+        self._table = table
+        self._strategy = strategy
+        self._stepper = stepper
+        self._autocast = autocast
+        self._belongings = belongings
+        self._arranger = arranger
+        self._terms = terms
+        self._spans_machines = spans_machines
+        self._global_mean = global_mean
+        self._prepared: dict[int, Any] = {}
+        # Weak, since a script may prepare a new loader, with its workers, every epoch.
+        self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: list[Optimizer] = []
+        self._widened = False
+
+    def prepare(self, objects: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None) -> list[Any]:
+        for item in objects:
+            _refuse_unknown(item)
+        _refuse_bad_options(sum(isinstance(item, nn.Module) for item in objects), dtype, places)
+        # Models first, since an optimizer's state follows its parameters.
+        for item in sorted(objects, key=lambda item: not isinstance(item, nn.Module)):
+            if isinstance(item, nn.Module):
+                self._prepare_model(item, objects, dtype, places)
+            elif item is not None and not isinstance(item, DataLoader) and id(item) not in self._prepared:
+                self._prepared[id(item)] = item
+                self._prepare_other(item)
+        return [self._prepare_loader(item) if isinstance(item, DataLoader) else item for item in objects]
+
+    def adopt_new_parameters(self) -> None:
+        """Take in what `add_param_group` brought since the optimizers were prepared."""
+        for optimizer in self._optimizers:
+            new = self._unknown_in(optimizer)
+            if new and self._strategy.layout.is_divided:
+                self._rebind(optimizer)
+                new = self._unknown_in(optimizer)
+            if new:
+                self.add_loose_parameters(new)
+
+    def _rebind(self, optimizer: Optimizer) -> None:
+        self._strategy.layout.rebind(optimizer)
+        if self._terms.main.offload_optimizer:
+            move_to_host(optimizer, self._strategy.layout)
+
+    def _unknown_in(self, optimizer: Optimizer) -> list[Tensor]:
+        return [p for group in optimizer.param_groups for p in group["params"] if not self._strategy.knows(p)]
+
+    def _prepare_loader(self, loader: DataLoader[Any]) -> Any:
+        prepared = self._loaders.get(id(loader))
+        if prepared is None:
+            prepared = self._loaders[id(loader)] = prepare_loader(loader, self._table, self._spans_machines)
+        return prepared
+
+    def _prepare_other(self, item: Any) -> None:
+        if isinstance(item, Optimizer):
+            self._prepare_optimizer(item)
+        elif step_hooks.is_scheduler(item) and self._stepper.can_hold:
+            step_hooks.gate_scheduler(item, self._stepper)
+        self._belongings.add(item)
+
+    def _prepare_model(
+        self, given: nn.Module, others: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None
+    ) -> None:
+        model, strategy = uncompiled(given), self._strategy
+        if any(map(strategy.layout.divides, model.parameters())):
+            if model in self._table.micro_batches.models:
+                return
+            raise PotluckError(
+                f"part of this {type(model).__name__} is divided among the devices already. Put models that share "
+                "layers in one module, and prepare that alone."
+            )
+        placement.refuse_unbuilt(model)
+        consistency.require_same("model", consistency.outline_model(model), self._table.group)
+        if dtype is None:
+            self._widen(list(model.parameters()), list(model.buffers()))
+        loaders = [item for item in (*others, *self._loaders.values()) if isinstance(item, DataLoader)]
+        optimizers = [item for item in (*others, *self._optimizers) if isinstance(item, Optimizer)]
+        wishes = self._arranger.wishes_for(model, loaders, optimizers, dtype, places)
+        savers = self._terms.main, strategy.layout.name == "shard", lambda: self._belongings.updates, self._table.notes
+        strategy.add_model(model, wishes, lambda: fit_savers(model, *savers))
+        self._table.micro_batches.models.append(model)
+        if given is not model and strategy.layout.name == "split":
+            self._table.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
+        for optimizer in self._optimizers if strategy.layout.is_divided else ():
+            self._rebind(optimizer)
+        if (self._autocast.dtype is not None or self._widened) and not any(map(AutocastForward.is_on, (given, model))):
+            # Outside a compiled model, where the compiler need not trace it.
+            AutocastForward(given, self._autocast, widen_inputs=self._widened)
+        self._belongings.add(model)
+
+    def _prepare_optimizer(self, optimizer: Optimizer) -> None:
+        consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self._table.group)
+        self._optimizers.append(optimizer)
+        self._strategy.optimizers.append(optimizer)
+        self.adopt_new_parameters()
+        self._rebind(optimizer)
+        if self._terms.main.offload_optimizer:
+            offload(optimizer, lambda: self._strategy.layout)
+        if self._stepper.can_hold or self._table.group.size > 1:
+            step_hooks.gate_optimizer(
+                optimizer, self._stepper, self._strategy.refuse_stray_gradients, self._global_mean
+            )
+
+    def add_loose_parameters(self, parameters: list[Tensor]) -> None:
+        consistency.require_same("model", [str(list(parameter.shape)) for parameter in parameters], self._table.group)
+        if self._strategy.layout.is_divided and sum(p.nbytes for p in parameters) > _MOST_LOOSE_BYTES:
+            raise PotluckError(
+                "this optimizer's weights are in no prepared model, so each device would have to hold them all. "
+                "Pass the model to run.prepare first, or in the same call."
+            )
+        self._widen(parameters, [])
+        placement.move_parameters(parameters, self._table.device)
+        self._strategy.add_parameters(parameters)
+
+    def _widen(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
+        if not self._terms.mixed:
+            return
+        # Frozen weights may stay small only where every rank's autocast can mix them with fp32.
+        keeps_frozen = self._autocast.dtype and self._table.device.type != "cpu" and not self._spans_machines
+        if widen_fp16([p for p in parameters if p.requires_grad] if keeps_frozen else parameters + buffers):
+            self._widened = True
+            widen_fp16(buffers)
+            self._table.notes.once(
+                "the model's weights were stored in fp16, where small updates round to nothing, so they are now "
+                "kept in fp32. Load the model in fp32 to start from its full values."
+            )
+
+
+def _refuse_bad_options(models: int, dtype: Any, places: Any) -> None:
+    if dtype is not None and dtype not in (torch.float32, torch.float64, torch.bfloat16):
+        raise SettingError(
+            f"dtype is {dtype!r}; use torch.float32, torch.float64 or torch.bfloat16. For fp16, set precision."
+        )
+    if places is not None and models != 1:
+        raise SettingError(f"placement is for one model, and run.prepare got {models}. Prepare each model apart.")
+    if dtype is not None and not models:
+        raise SettingError("dtype is for a model's weights, and run.prepare got no model. Pass it with the model.")
+
+
+def _refuse_unknown(item: Any) -> None:
+    if isinstance(item, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise SettingError(f"run.prepare got a {type(item).__name__}. Pass the plain model: Potluck does that job.")
+    if item is None or isinstance(item, DataLoader) or hasattr(item, "state_dict") or step_hooks.is_scheduler(item):
+        return
+    if isinstance(item, list | tuple | dict):
+        fix = "Pass the objects one by one, and wrap data in a DataLoader."
+    elif hasattr(item, "__getitem__") or hasattr(item, "__iter__"):
+        fix = "Wrap data in a torch.utils.data.DataLoader."
+    else:
+        fix = "Leave this one out."
+    raise SettingError(
+        f"run.prepare got a {type(item).__name__}, but takes models, optimizers, DataLoaders, schedulers and "
+        f"objects with a state_dict. {fix}"
+    )

@@ -1,0 +1,105 @@
+"""Where `run.log` writes."""
+
+import atexit
+import importlib
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from potluck.utils.errors import PotluckError
+
+#: Takes flat values and the step.
+Tracker = Callable[[dict[str, Any], int], None]
+
+
+def open_tracker(target: str) -> Tracker:
+    if target.endswith(".jsonl"):
+        return _json_lines(Path(target).expanduser().absolute())
+    kind, _, detail = target.partition(":")
+    if kind == "stdout":
+        return lambda values, step: print(_as_line(values, step), flush=True)
+    return {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}[kind](detail or None)
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts become `outer/inner`, and tensors plain numbers or lists."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}/"))
+        elif hasattr(value, "tolist"):
+            flat[f"{prefix}{name}"] = value.item() if math.prod(value.shape) == 1 else value.tolist()
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _as_line(values: dict[str, Any], step: int) -> str:
+    # JSON has no NaN or infinity, so they are written as strings.
+    loose = json.dumps({"step": step, **values}, default=str)
+    return json.dumps(json.loads(loose, parse_constant=str))
+
+
+def _json_lines(path: Path) -> Tracker:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab+") as file:
+            # A run that was killed may have left half a line.
+            if file.tell() and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":
+                file.write(b"\n")
+    except OSError as error:
+        raise PotluckError(f"cannot write the log {path}: {error.strerror}. Choose another file.") from None
+
+    def write(values: dict[str, Any], step: int) -> None:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(_as_line(values, step) + "\n")
+
+    return write
+
+
+def _library(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise PotluckError(f"logging to {extra} needs its package ({error}). Run: pip install {extra}") from None
+
+
+def _tensorboard(folder: str | None) -> Tracker:
+    writer = _library("torch.utils.tensorboard", "tensorboard").SummaryWriter(folder, flush_secs=10)
+    atexit.register(writer.close)
+
+    def write(values: dict[str, Any], step: int) -> None:
+        for name, value in values.items():
+            if isinstance(value, int | float):
+                writer.add_scalar(name, value, step)
+            else:
+                writer.add_text(name, str(value), step)
+
+    return write
+
+
+def _wandb(project: str | None) -> Tracker:
+    wandb = _library("wandb", "wandb")
+    # A run that the script has opened keeps its name and configuration.
+    run = wandb.run or wandb.init(project=project)
+    return lambda values, step: run.log(values, step=step)
+
+
+def _mlflow(experiment: str | None) -> Tracker:
+    mlflow = _library("mlflow", "mlflow")
+    if mlflow.active_run() is None:
+        if experiment:
+            mlflow.set_experiment(experiment)
+        mlflow.start_run()
+
+    def write(values: dict[str, Any], step: int) -> None:
+        numbers = {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
+        if numbers:
+            mlflow.log_metrics(numbers, step=step)
+        if texts := {name: str(value) for name, value in values.items() if name not in numbers}:
+            mlflow.set_tags(texts)
+
+    return write

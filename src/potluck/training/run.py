@@ -1,0 +1,225 @@
+"""`Run`: the one object that a training script talks to."""
+
+import builtins
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from potluck.config.settings import folder_path
+from potluck.data import results
+from potluck.hardware.memory import on_the_host
+from potluck.training.runtime import Assembly
+from potluck.utils.errors import PotluckError, SettingError
+
+_T = TypeVar("_T")
+_Placement = Mapping[str, int] | None
+
+
+class Run:
+    """This process's part in a training run: alone, under `potluck launch` or torchrun, or in a pool.
+
+    Every rank must call `prepare`, `epochs`, `backward`, `gather`, `mean`, `save` and `load` in the same order.
+
+    Args:
+        precision: `fp32` (the default: no autocast), `bf16`, `fp16`, or `auto` for the fastest safe one per device.
+            `bf16-forced` and `fp16-forced` run even where the device does them badly.
+        strategy: `replicate` (the default), `shard`, `split`, or `auto` for the simplest that fits.
+        replicas: under `shard` or `split`, how many copies of the model train side by side; 1 by default.
+        sync: `exact`, `compressed`, `local` or `auto`.
+        accumulate: how many loader batches make one step.
+        micro_batches: run the loop's body on this many pieces of each training batch, to need less memory.
+        activation_checkpointing: keep only each block's input, and run the block again in backward.
+        offload_optimizer: keep the optimizers' state in the CPU's memory, and step there.
+        fused_loss: take `cross_entropy` of the output layer without holding all the logits.
+        checkpoint_dir: a folder to save in, and to resume from when it holds a checkpoint.
+        checkpoint_every: steps between checkpoints. By default there is one after each epoch.
+        checkpoint_keep: how many checkpoints a folder keeps; 3 by default.
+        log_to: where `log` writes: any of a `.jsonl` file, `stdout` (the default), `tensorboard[:FOLDER]`,
+            `wandb[:PROJECT]` and `mlflow[:EXPERIMENT]`.
+        progress: whether to show a progress bar and a closing table. By default, only under a launcher.
+
+    The command line overrules these arguments, and they overrule potluck.toml.
+    """
+
+    _IMPOSED: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        *,
+        precision: str | None = None,
+        strategy: str | None = None,
+        replicas: int | None = None,
+        sync: str | None = None,
+        accumulate: int | None = None,
+        micro_batches: int | None = None,
+        activation_checkpointing: bool | None = None,
+        offload_optimizer: bool | None = None,
+        fused_loss: bool | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        checkpoint_keep: int | None = None,
+        log_to: str | os.PathLike[str] | Sequence[str] | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
+        memory = {"replicas": replicas, "micro_batches": micro_batches, "offload_optimizer": offload_optimizer}
+        memory |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
+        saving = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
+        others = {"checkpoint_keep": checkpoint_keep, "log_to": log_to, "progress": progress}
+        self._parts = parts = Assembly({**training, **memory, **saving, **others}, self._IMPOSED)
+        self._group, self._stepper = parts.group, parts.stepper
+        self._watches_optimizers = parts.group.size > 1 or parts.stepper.can_hold
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._group.size
+
+    @property
+    def is_main(self) -> bool:
+        return self._group.rank == 0
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.device
+
+    @property
+    def precision(self) -> str:
+        """What really runs on this rank: `fp32`, `bf16` or `fp16`."""
+        return self._parts.terms.precision
+
+    @property
+    def accumulate(self) -> int:
+        """Batches to a step, which the command line may have set. A per-step schedule's length depends on it."""
+        return self._parts.terms.accumulate
+
+    @property
+    def step(self) -> int:
+        """Global steps so far. One that overflowed does not count."""
+        return self._stepper.step
+
+    @property
+    def stepped(self) -> bool:
+        """Whether the last `backward` ended a step."""
+        return self._stepper.stepped
+
+    @overload
+    def prepare(self, only: _T, /, *, dtype: torch.dtype | None = None, placement: _Placement = None) -> _T: ...
+    @overload
+    def prepare(
+        self, first: Any, second: Any, /, *others: Any, dtype: torch.dtype | None = None, placement: _Placement = None
+    ) -> tuple[Any, ...]: ...
+    def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: _Placement = None) -> Any:
+        """Ready models, optimizers, loaders and schedulers, in any order and any number of calls.
+
+        A loader comes back as a new object that yields this rank's share of each batch. The rest change in place.
+        `dtype` converts a model's weights, each only on the device that gets it. `placement`, such as
+        `{"conv1": 0, "conv2": 1}`, splits a model by hand.
+        """
+        prepared = self._parts.preparer.prepare(objects, dtype, placement)
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Like `range(n)`, but a run that resumes starts at the epoch where it stands."""
+        if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
+            raise SettingError(f"run.epochs got {n!r}; use a whole number, 0 or more.")
+        wanted = self._group.meet_json("run.epochs", int(n))
+        if len(set(wanted)) > 1:
+            raise PotluckError(f"the ranks ask for different numbers of epochs: {wanted}. Give all the same arguments.")
+        return self._parts.course.run_epochs(int(n))
+
+    def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
+        """Replaces `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
+
+        `loss` is a mean over this share's samples. If it is a mean over something else, such as tokens or class
+        weights, `count` is what it was divided by.
+        """
+        parts = self._parts
+        if parts.belongings.is_fresh:
+            parts.begin_training()
+        if self._watches_optimizers:
+            parts.preparer.adopt_new_parameters()
+        parts.belongings.awaits_update = True
+        if parts.autocast.emulates:
+            with parts.autocast.for_backward():
+                self._stepper.backward(loss, count, retain_graph)
+        else:
+            self._stepper.backward(loss, count, retain_graph)
+
+    def gather(self, x: _T, *, pad: float | None = None) -> _T:
+        """Inside a loader's loop: per-sample results for the global batch, in its order, on every rank.
+
+        `x` is a tensor, an array or a list with an entry for each sample, or a tuple, dict or dataclass of those.
+        `pad` fills out tensors whose other dimensions differ by rank, such as padded sequences.
+        """
+        gathered: _T = results.gather(x, self._parts.cursor.share, self._group, pad)
+        return gathered
+
+    def mean(self, value: Any, count: Any = None) -> Any:
+        """The global mean of the ranks' means, weighted as in `backward`. It is the same on every rank."""
+        return self._parts.mean(value, count)
+
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the global gradient and return its norm. On a batch that ends no step, it clips nothing and gives 0."""
+        if self._stepper.holds:
+            return torch.zeros((), device=self._parts.device)
+        return self._parts.replicas.layout.clip(parameters, max_norm, norm_type)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The run's precision, for code outside a prepared model's `forward`."""
+        return self._parts.autocast()
+
+    def state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
+        with on_the_host():
+            self._parts.replicas.agree_if_apart("run.state_dict")
+            return self._parts.replicas.layout.weights(model, copy=True)
+
+    def save(self, dir: str | os.PathLike[str]) -> None:
+        """Add a checkpoint to a folder: everything prepared, and the place in the data. Call it on all ranks.
+
+        Call it after the optimizer's and scheduler's `step()`, or last in an epoch. It never overwrites: the folder
+        keeps its newest `checkpoint_keep`.
+        """
+        folder = folder_path("run.save's folder", dir)
+        if (postponed := self._parts.micro_batches.postponed) is not None:
+            self._parts.notes.once("run.save came between two micro-batches, so it waits for the end of the batch.")
+            postponed[folder] = lambda: self.save(folder)
+            return
+        if self._stepper.stepped and self._parts.belongings.awaits_update and self._parts.belongings.optimizers:
+            self._parts.notes.once("run.save came before optimizer.step(), so that update is not saved. Call it after.")
+        self._parts.archive.save(folder, "run.save")
+
+    def load(self, dir: str | os.PathLike[str]) -> None:
+        """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""
+        # A pool that starts the script again has already gone past this call.
+        if self._parts.has_regrouped and self._parts.course.must_seek:
+            return
+        if self._parts.archive.load(folder_path("run.load's folder", dir), "run.load", at_start=False) is None:
+            raise PotluckError(f"{os.path.abspath(dir)} holds no checkpoint. Give the folder that run.save was given.")
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """`print`, on rank 0 alone."""
+        if self.is_main:
+            builtins.print(*values, **{"flush": True, **options})
+
+    def log(self, values: Mapping[str, Any], *, mean: bool = False, count: Any = None) -> None:
+        """Write rank 0's values, with the step, to `log_to`.
+
+        With `mean`, call it on all ranks: each number becomes the ranks' mean, weighted as in `backward`. A training
+        loop does not wait for that, so the line may be written a few steps later.
+        """
+        if not isinstance(values, Mapping):
+            raise SettingError(f"run.log got a {type(values).__name__}; use a dict, such as {{'loss': loss}}.")
+        if count is not None and not mean:
+            raise SettingError("run.log got a count, which only weights a mean. Add mean=True, or leave it out.")
+        parts = self._parts
+        weight = results.weight_of(parts.cursor.share, count) if mean else None
+        parts.logbook.add(values, self.step, weight, waits=mean and not parts.is_training)
