@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler
 from potluck import PotluckError
 from potluck import accelerate as ours
 from potluck.accelerate import Accelerator, ProjectConfiguration
-from potluck.integrations.accelerate.batching import Ending, Rules
+from potluck.integrations.accelerate.batching import BatchingRules, LastBatch
 
 STYLE = accelerate_style.__file__
 
@@ -75,8 +75,10 @@ def test_turns_are_accelerates(samples, size, ranks, drop_last, splits, is_even)
     from accelerate.data_loader import BatchSamplerShard
 
     sampler = BatchSampler(range(samples), size * (ranks if splits else 1), drop_last)
-    rules = Rules(ranks, sampler.batch_size, drop_last, splits, Ending.REPEAT if is_even else Ending.UNEVEN)
-    turns = list(rules.turns(sampler))
+    rules = BatchingRules(
+        ranks, sampler.batch_size, drop_last, splits, LastBatch.REPEAT if is_even else LastBatch.UNEVEN
+    )
+    turns = list(rules.global_batches(sampler))
     for rank in range(ranks):
         theirs = BatchSamplerShard(sampler, ranks, rank, splits, is_even)
         mine = [turn.samples[sum(turn.sizes[:rank]) :][: turn.sizes[rank]] for turn in turns if turn.sizes[rank]]

@@ -18,7 +18,7 @@ from potluck.distributed.pool.invite import Invite
 from potluck.distributed.pool.link import LinkLostError
 from potluck.distributed.pool.packets import DATA, HEARTBEAT, MAX_BODY, Packet, control
 from potluck.launcher import pooled
-from potluck.launcher.endpoint import Venue, open_venue
+from potluck.launcher.endpoint import Endpoint, open_endpoint
 from potluck.launcher.host import Host
 from potluck.launcher.job import Job
 from potluck.utils.errors import PotluckError
@@ -36,8 +36,8 @@ async def meeting_place(through_relay):
 
     async with await relay.Relay().listen("127.0.0.1", 0) as server:
         url = f"ws://127.0.0.1:{sockets.bound_port(server)}"
-        venue = Venue(relay=url) if through_relay else Venue(listen=("127.0.0.1", 0))
-        async with open_venue(venue, admit, lambda: False) as invite:
+        venue = Endpoint(relay=url) if through_relay else Endpoint(listen=("127.0.0.1", 0))
+        async with open_endpoint(venue, admit, lambda: False) as invite:
             try:
                 yield invite, far, links
             finally:
@@ -198,7 +198,7 @@ def test_the_relay_limits_rooms_and_keeps_each_for_its_host():
 def test_which_machines_the_host_takes(difference, refusal):
     async def main():
         invite = asyncio.get_running_loop().create_future()
-        host = asyncio.create_task(Host(Job("unused"), 9).run(Venue(listen=("127.0.0.1", 0)), invite.set_result))
+        host = asyncio.create_task(Host(Job("unused"), 9).run(Endpoint(listen=("127.0.0.1", 0)), invite.set_result))
         try:
             greeting = {**pooled.about_this_machine(), "ranks": 1, **difference}
             async with channel_to_host(Invite.decode(await invite), greeting, 5) as channel:

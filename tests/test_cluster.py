@@ -10,7 +10,7 @@ from support.processes import free_port
 from support.training import SAVING, TRAINEE, assert_weights_are_plains, order, plain_steps, steps_in
 
 from potluck.config import slurm
-from potluck.config.process_info import find_place
+from potluck.config.process_info import find_process_info
 from potluck.launcher.cluster import find_cluster
 
 
@@ -93,7 +93,7 @@ def slurm_job(monkeypatch):
 
 
 def test_slurms_variables(slurm_job):
-    place = find_place()
+    place = find_process_info()
     assert (place.rank, place.world_size, place.local_rank, place.local_size) == (9, 11, 1, 3)
     assert slurm.coordinator()[0] == "gpu07"
     with pytest.raises(ValueError, match="--ntasks-per-node=1"):
@@ -105,5 +105,5 @@ def test_slurms_variables(slurm_job):
 
 def test_a_batch_scripts_own_shell_runs_alone(slurm_job):
     os.environ["ENVIRONMENT"] = "BATCH"
-    assert find_place().world_size == 1
+    assert find_process_info().world_size == 1
     assert find_cluster(None, None, None, 1) is None

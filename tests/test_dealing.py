@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 import potluck
 from potluck.data import fingerprint
-from potluck.data.batch_sampler import Deal
-from potluck.data.loop_tracker import Bookmark
+from potluck.data.batch_sampler import SamplerPass
+from potluck.data.loop_tracker import LoaderPosition
 from potluck.data.shares import Proportions, cut, span
 from potluck.utils import tree, wire
 
@@ -43,7 +43,7 @@ def test_every_sample_is_dealt_once_and_all_ranks_loop_equally_often(batches, pa
     messages, joined = [], [[] for _ in batches]
     for rank in range(len(parts)):
         group = Replay(rank, len(parts), messages)
-        deal = Deal(batches if rank == 0 else [], group, Proportions(parts), lead, Bookmark({}, []))
+        deal = SamplerPass(batches if rank == 0 else [], group, Proportions(parts), lead, LoaderPosition({}, []))
         hands = [(indices, deal.next_share()) for indices in deal.start(whole=False)]
         assert [share.is_last for _, share in hands] == [number == len(batches) - 1 for number in range(len(batches))]
         for whole, (indices, share) in zip(joined, hands, strict=True):

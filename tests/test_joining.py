@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support.processes import Shell, posix_only
 
 from potluck.distributed.pool.paths import is_portable
-from potluck.launcher import shared_files as offers
+from potluck.launcher import shared_files
 from potluck.launcher.fetch import Listing
 from potluck.launcher.job import Job
 from potluck.utils.errors import PotluckError
@@ -103,7 +103,7 @@ def test_hidden_ignored_and_private_files_stay_home(with_git):
             pytest.skip("needs git")
         subprocess.run(["git", "init", "-q"], check=True)
         write({".git/info/exclude": "notes.txt", "notes.txt": ""})
-    listing = offers.make_offer(Job("train.py", ["--log=a.log", "sub"]), ["saved", "invite"]).listing
+    listing = shared_files.list_shared_files(Job("train.py", ["--log=a.log", "sub"]), ["saved", "invite"]).listing
     assert sorted(name for name, _, _ in listing["files"]) == shared
     assert listing["withheld"] == ["a.log"]
 
@@ -111,10 +111,10 @@ def test_hidden_ignored_and_private_files_stay_home(with_git):
 def test_a_large_folder_or_a_home_folder_is_not_shared(monkeypatch):
     write({"train.py": ""})
     with open("big", "wb") as file:
-        file.truncate(offers.MOST_BYTES + 1)
-    assert "so it shares none" in offers.make_offer(Job("train.py"), [])
+        file.truncate(shared_files.MOST_BYTES + 1)
+    assert "so it shares none" in shared_files.list_shared_files(Job("train.py"), [])
     monkeypatch.setattr(Path, "home", Path.cwd)
-    assert "home or root folder" in offers.make_offer(Job("train.py"), ["big"])
+    assert "home or root folder" in shared_files.list_shared_files(Job("train.py"), ["big"])
 
 
 def listing_with(*files, **more):

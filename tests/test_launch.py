@@ -215,12 +215,13 @@ def test_ranks_exit_cleanly_when_gloos_threads_lag(shell):
     source = """
         import gc, os, sys, torch, potluck.training.run
         from pathlib import Path
-        from potluck.config.process_info import Place
+        from potluck.config.process_info import ProcessInfo
         gc.freeze()
         for attempt in range(10):
             for rank in range(3):
                 if not os.fork():
-                    os.environ.update(Place(rank, 3, rank, 3, True, store_file=f"store-{attempt}").as_environment())
+                    info = ProcessInfo(rank, 3, rank, 3, True, store_file=f"store-{attempt}")
+                    os.environ.update(info.as_environment())
                     run, kept = potluck.Run(), torch.distributed.group.WORLD
                     for thread in Path("/proc/self/task").iterdir():
                         if "runloop" in (thread / "comm").read_text():

@@ -106,7 +106,7 @@ def test_small_messages_overtake_bulk_ones(shell):
         from potluck.distributed.bulk import BulkChannel
         from potluck.distributed.process_group import duplicate
         run, arrived = potluck.Run(), []
-        channel = BulkChannel(duplicate(run._group), 1e5, lambda peer, message: arrived.append(message))
+        channel = BulkChannel(duplicate(run._comm), 1e5, lambda peer, message: arrived.append(message))
         channel.open()
         channel.send(os.urandom(600_000))
         wait_until(lambda: sum(channel.sent.values()) > 20_000)
@@ -124,7 +124,7 @@ def test_the_probe_finds_no_more_than_the_hosts_link_carries(shell, ranks):
     source = """
         from potluck.parallel.balancing.probe import probe_link
         run = potluck.Run()
-        run.print(probe_link(run._group, 1 << 30).star_rate(run.world_size))
+        run.print(probe_link(run._comm, 1 << 30).star_rate(run.world_size))
     """
     rate = float(launch(shell, source, "--link", "1mbit,20ms", ranks=ranks).succeeds().out)
     assert 0.5 < rate * (ranks - 1) / 125_000 < 1.1
@@ -169,7 +169,7 @@ def test_it_learns_through_a_link_too_thin_for_the_weights_and_the_host_sends_ea
                 optimizer.zero_grad()
                 time.sleep(0.02)
         assert all(len(run.gather(weight.detach()[None].double().sum()).unique()) == 1 for weight in model.parameters())
-        sent = run.gather(torch.tensor([sum(run._parts.replicas._local._exchange.channel.sent.values())]))
+        sent = run.gather(torch.tensor([sum(run._runtime.reducer._local._exchange.channel.sent.values())]))
         run.print(json.dumps([float((model(words).argmax(1) == words % 7).float().mean()), sent.tolist()]))
     """
     link = f"{ranks - 1}mbit,20ms"
@@ -229,9 +229,9 @@ def test_waits_in_mean_get_a_note(shell):
 
 def test_a_host_takes_no_snapshot_in_most_steps(shell):
     source = """
-        from potluck.training.checkpoint.checkpointer import Archive
-        taken, snapshot = [], Archive.snapshot
-        Archive.snapshot = lambda *arguments: taken.append(1) or snapshot(*arguments)
+        from potluck.training.checkpoint.checkpointer import Checkpointer
+        taken, snapshot = [], Checkpointer.snapshot
+        Checkpointer.snapshot = lambda *arguments: taken.append(1) or snapshot(*arguments)
         run, model = potluck.Run(), mlp()
         fit(run, model, batches(1600, 8), squared_error, 1)
         print(len(taken))

@@ -6,14 +6,14 @@ import zlib
 import pytest
 import torch
 
-from potluck.distributed.bulk import Throttle
+from potluck.distributed.bulk import RateController
 from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.sync.local import merging, stacks
 from potluck.parallel.sync.local.budget import Budget
 from potluck.parallel.sync.local.codecs import Dense, LowRank, Sparse, Whole
 from potluck.parallel.sync.local.merging import merge_factors
-from potluck.parallel.sync.local.schedule import Cadence, Report
-from potluck.parallel.sync.local.stacks import Trained, stacks_of
+from potluck.parallel.sync.local.schedule import Report, SyncSchedule
+from potluck.parallel.sync.local.stacks import TrainedWeight, stacks_of
 from potluck.utils import wire
 
 
@@ -22,7 +22,7 @@ def replicas(shape, count=2, is_embedding=False, dtype=torch.float32):
     start = torch.randn(shape, dtype=dtype)
     start = start.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else start
     weights = [start.clone() for _ in range(count)]
-    return start, weights, [stacks_of([Trained(own, is_embedding, False)]) for own in weights]
+    return start, weights, [stacks_of([TrainedWeight(own, is_embedding, False)]) for own in weights]
 
 
 def size_on_the_link(change):
@@ -150,14 +150,14 @@ def test_merge_factors():
     [(0.1, 9, 0, 1.6), (0.1, 0.7, 0, 0.7), (2, 0.7, 0, 4), (0.1, 0, 3, 3), (0.1, 9, 100, 6.4), (0.001, 9, 0, 0.24)],
 )
 def test_a_round_is_2_to_16_steps_unless_coding_or_the_round_trip_needs_longer(step, link, coding, seconds):
-    cadence = Cadence(LinkSpeed(0.04, 1e6))
+    cadence = SyncSchedule(LinkSpeed(0.04, 1e6))
     for number in range(100):
         cadence.hear([Report(step / 2, coding, False, False), Report(step if number else 5, 0, False, False)])
     assert cadence.round_seconds(link) == pytest.approx(seconds, rel=0.03)
 
 
 def test_a_slow_first_step_never_sizes_a_message():
-    cadence = Cadence(LinkSpeed(0.04, 1e6))
+    cadence = SyncSchedule(LinkSpeed(0.04, 1e6))
     for seconds in [5, 0.1, 0.1, 0.1]:
         cadence.hear([Report(seconds, 0, False, False)])
         assert cadence.step <= 0.1
@@ -165,7 +165,7 @@ def test_a_slow_first_step_never_sizes_a_message():
 
 
 def test_the_rate_follows_a_link_that_slows_and_recovers():
-    throttle, queued, rates = Throttle(1e6), 0.0, []
+    throttle, queued, rates = RateController(1e6), 0.0, []
     for real in [1e6] * 50 + [3e5] * 200 + [1e6] * 100:
         queued = max(0.0, queued + 0.1 * (throttle.rate / real - 1))
         throttle.hear(12345.0, queued)

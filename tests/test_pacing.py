@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from potluck.data.shares import cut
 from potluck.parallel.balancing import choice
 from potluck.parallel.balancing.balance import Balancer, best_sizes
-from potluck.parallel.balancing.forecast import Job, Load, forecast
+from potluck.parallel.balancing.forecast import JobLength, Traffic, forecast
 from potluck.parallel.balancing.probe import LinkSpeed
-from potluck.parallel.balancing.timing import Lap
+from potluck.parallel.balancing.timing import StepTiming
 from potluck.parallel.balancing.trial import ShareTrial
 
 MANY = 1 << 20
@@ -26,7 +26,9 @@ def settle(costs, fixed=(0.0, 0.0), limits=(MANY, MANY), look_alike=False, noise
         laps = []
         for rank, size in enumerate(max(size, 1) for size in cut(total, balancer.proportions)):
             seconds = costs[rank] * size * length * chance.uniform(1 - noise, 1 + noise)
-            laps.append(Lap(size, total, limits[rank], seconds, fixed[rank] + 30.0 * (rank == 0 and step % 40 == 7)))
+            laps.append(
+                StepTiming(size, total, limits[rank], seconds, fixed[rank] + 30.0 * (rank == 0 and step % 40 == 7))
+            )
         balancer.hear(laps)
     return balancer
 
@@ -62,7 +64,7 @@ def test_shares_stay_near_equal_when_time_hardly_depends_on_them(seed, growing):
     for _ in range(5000):
         seen.append(sizes := cut(32, balancer.proportions))
         seconds = [0.05 * (1 - growing + growing * size / 16) * chance.uniform(0.95, 1.05) for size in sizes]
-        balancer.hear([Lap(sizes[0], 32, MANY, 1.15 * seconds[0]), Lap(sizes[1], 32, MANY, seconds[1])])
+        balancer.hear([StepTiming(sizes[0], 32, MANY, 1.15 * seconds[0]), StepTiming(sizes[1], 32, MANY, seconds[1])])
     assert min(map(min, seen)) >= 12
 
 
@@ -73,8 +75,8 @@ def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed):
     while not trial.is_over:
         sizes, coming = cut(32, coming[0]), [*coming[1:], trial.proportions]
         seconds = [0.1 * (fixed + (1 - fixed) * size / 32) * chance.uniform(0.99, 1.01) for size in sizes]
-        trial.hear([Lap(size, 32, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
-    assert choice.seconds_alone(trial.laps(), [range(1)]) == pytest.approx(0.1, rel=0.06)
+        trial.hear([StepTiming(size, 32, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
+    assert choice.seconds_alone(trial.timings(), [range(1)]) == pytest.approx(0.1, rel=0.06)
     assert trial.proportions == (1.0,) * ranks
 
 
@@ -88,15 +90,15 @@ def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed):
     ],
 )
 def test_the_forecast_counts_the_start_and_the_end(steps, mbit, gain, words):
-    load = Load(LinkSpeed(0.04, mbit * 125_000), 2, 440_000_000, 3_000_000)
-    expected = forecast(load, Job(steps), "local", 0.055, 0.1)
+    load = Traffic(LinkSpeed(0.04, mbit * 125_000), 2, 440_000_000, 3_000_000)
+    expected = forecast(load, JobLength(steps), "local", 0.055, 0.1)
     assert expected.gain == pytest.approx(gain, abs=0.04)
     assert words in expected.text
 
 
 @given(st.lists(st.tuples(st.floats(1e-5, 10), st.floats(0, 1), st.integers(1, 300)), min_size=1, max_size=8))
 def test_sizes_cover_the_batch_within_each_limit(devices):
-    sizes = best_sizes([Lap(8, 128, limit, scaling, fixed) for scaling, fixed, limit in devices])
+    sizes = best_sizes([StepTiming(8, 128, limit, scaling, fixed) for scaling, fixed, limit in devices])
     assert sum(sizes) >= 128 - 1e-6
     if sum(limit for *_, limit in devices) >= 128:
         assert all(size <= limit for size, (*_, limit) in zip(sizes, devices, strict=True))
@@ -112,16 +114,19 @@ def test_sizes_cover_the_batch_within_each_limit(devices):
     ],
 )
 def test_auto_takes_the_most_exact_method_that_keeps_devices_busy(mbit, step, megabytes, method, words):
-    load = Load(LinkSpeed(0.04, mbit * 125_000), 2, int(megabytes * 1e6), int(megabytes * 15_000))
-    laps = [Lap(32, 64, MANY, step, 0.001)] * 2
+    load = Traffic(LinkSpeed(0.04, mbit * 125_000), 2, int(megabytes * 1e6), int(megabytes * 15_000))
+    laps = [StepTiming(32, 64, MANY, step, 0.001)] * 2
     chosen = choice.choose(load, laps, alone := choice.seconds_alone(laps, [range(1), range(1, 2)]))
     assert chosen.method == method
-    assert words in chosen.explain(load) + forecast(load, Job(), method, chosen.steps[method], alone).text
+    assert words in chosen.explain(load) + forecast(load, JobLength(), method, chosen.steps[method], alone).text
 
 
 def test_auto_counts_the_link_while_one_rank_still_hides_it():
-    load = Load(LinkSpeed(0.04, 5e6), 2, 47_000_000, 700_000)
-    laps = [Lap(32, 64, MANY, 1.3, 0.02, 0.05, waited=2.7), Lap(32, 64, MANY, 3.9, 0.06, 0.15, waited=0.0)]
+    load = Traffic(LinkSpeed(0.04, 5e6), 2, 47_000_000, 700_000)
+    laps = [
+        StepTiming(32, 64, MANY, 1.3, 0.02, 0.05, waited=2.7),
+        StepTiming(32, 64, MANY, 3.9, 0.06, 0.15, waited=0.0),
+    ]
     assert choice.choose(load, laps, 2.6, "compressed").method == "local"
 
 

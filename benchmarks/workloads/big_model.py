@@ -44,7 +44,7 @@ for batch in loader:
     optimizer.step()
     optimizer.zero_grad()
     times.append(time.perf_counter())
-peak = max(run._group.meet_json("peaks", peak_bytes(run.device))) if library == "potluck" else 0
+peak = max(run._comm.all_gather_json("peaks", peak_bytes(run.device))) if library == "potluck" else 0
 if rank == 0:
     print(
         json.dumps({"seconds": statistics.median(b - a for a, b in itertools.pairwise(times)), "peak": peak}),

@@ -62,7 +62,7 @@ def validation_loss(loader: DataLoader) -> float:
 
 
 # The counters behind the closing table.
-usage = run._group.usage
+usage = run._comm.stats
 run.mean(0)
 started, waited_before, sent_before = time.perf_counter(), usage.waited, usage.sent
 for _ in run.epochs(math.ceil(steps / len(train))):

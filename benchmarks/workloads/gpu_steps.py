@@ -50,7 +50,7 @@ for case in sys.argv[2:]:
     mine = seconds_a_step(pooled, steps, min(WARM_UP, steps // 2), computes)
     plain += [seconds_a_step(None, 60, 10, True)] if computes else []
     if computes:
-        usage = pooled._group.usage
+        usage = pooled._comm.stats
         figures = {"plain": plain, "step": mine, "coding": usage.coding, "waited": usage.waited, "sent": usage.sent}
         print(json.dumps({"sync": sync, "rank": run.rank, **figures}), flush=True)
     run.mean(0)

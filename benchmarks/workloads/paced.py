@@ -65,5 +65,5 @@ seconds = time.perf_counter() - started
 sums = run.gather(torch.stack([parameter.detach().double().sum() for parameter in model.parameters()])[None])
 assert (sums == sums[0]).all(), "the ranks' weights differ"
 # The counters behind the closing table.
-usage = run._group.usage
+usage = run._comm.stats
 print(json.dumps({"seconds": seconds, "waited": usage.waited, "coding": usage.coding, "sent": usage.sent}), flush=True)

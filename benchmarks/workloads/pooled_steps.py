@@ -34,7 +34,7 @@ if library == "potluck":
     run = potluck.Run()
     model, optimizer, loader = run.prepare(model, optimizer, loader)
     # The counter behind the closing table's `waiting`.
-    backward, usage = run.backward, run._group.usage
+    backward, usage = run.backward, run._comm.stats
 elif library != "plain":
     dist.init_process_group("gloo")
     # One bucket, since PowerSGD orders several buckets' collectives differently on each rank.

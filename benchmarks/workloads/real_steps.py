@@ -32,7 +32,7 @@ def sample(length: int) -> dict[str, torch.Tensor]:
 
 def measure(batch: int, length: int) -> dict[str, float]:
     backward, before = torch.Tensor.backward, 0
-    with on_the_host() if is_launched else torch.no_grad():
+    with in_cpu_memory() if is_launched else torch.no_grad():
         torch.manual_seed(0)
         model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, dtype=torch.float32).train()
         loader = DataLoader([sample(length) for _ in range(batch * int(steps))], batch)
@@ -48,13 +48,13 @@ def measure(batch: int, length: int) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         times.append(time.perf_counter())
-    peak = max(run._group.meet_json("peaks", _cpu_cap().peak - before)) if is_launched else 0
+    peak = max(run._comm.all_gather_json("peaks", _cpu_cap().peak - before)) if is_launched else 0
     return {"peak": peak, "seconds": statistics.median(b - a for a, b in itertools.pairwise(times[1:]))}
 
 
 if is_launched:
     import potluck
-    from potluck.hardware.memory import _cpu_cap, on_the_host
+    from potluck.hardware.memory import _cpu_cap, in_cpu_memory
 
 results = {}
 for shape in shapes:

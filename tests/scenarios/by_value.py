@@ -290,4 +290,4 @@ def frozen_weights_do_not_travel(Run):
         run, model = Run(sync=sync), nn.ModuleList([mlp(), nn.Linear(1000, 1000).requires_grad_(False)])
         fit(run, model, batches(16, 8), lambda model, batch: squared_error(model[0], batch))
         # Less than the frozen layer in four bits.
-        assert run._group.usage.sent < 200_000
+        assert run._comm.stats.sent < 200_000

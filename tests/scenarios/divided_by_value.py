@@ -163,7 +163,7 @@ def only_hidden_states_cross_a_split(Run):
         return
     run, model = Run(), llama(4100)
     run.prepare(model, placement={"model.embed_tokens": 0, "model.layers.2": 1})
-    ids, before = torch.ones(2, 50, dtype=torch.long), run._group.usage.sent
+    ids, before = torch.ones(2, 50, dtype=torch.long), run._comm.stats.sent
     gc.disable()
     try:
         output = model(ids, labels=ids)
@@ -173,7 +173,7 @@ def only_hidden_states_cross_a_split(Run):
     finally:
         gc.enable()
     run.backward(loss, count=1)
-    assert run._group.usage.sent - before < 0.1 * ids.numel() * 4100 * 8
+    assert run._comm.stats.sent - before < 0.1 * ids.numel() * 4100 * 8
     with pytest.raises(PotluckError, match="use_cache=False"):
         model.generate(ids, max_new_tokens=2)
     plain = llama(4100)

@@ -171,8 +171,8 @@ def loading_sends_a_pool_only_the_weights_that_differ(Run):
     model[2].weight.data += 1
     run.save("partly-frozen")
     run, again = start()
-    sent = run._group.usage.sent
+    sent = run._comm.stats.sent
     run.load("partly-frozen")
     torch.testing.assert_close(run.state_dict(again), run.state_dict(model), atol=0, rtol=0)
-    assert not run._group.posts_any_size or run._group.usage.sent - sent < model[1].weight.nbytes / 4
+    assert not run._comm.gathers_any_size or run._comm.stats.sent - sent < model[1].weight.nbytes / 4
     return run.state_dict(again)

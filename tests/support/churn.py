@@ -4,13 +4,13 @@ import os
 import signal
 import time
 
-from potluck.config.process_info import find_place
+from potluck.config.process_info import find_process_info
 from potluck.distributed import launcher_client
 
 
 def after_step(step):
     """The first joiner dies at step 3. From step 5 the host waits for the next."""
-    place = find_place()
+    place = find_process_info()
     if not place.machine or not os.environ.get("POTLUCK_TEST_CHURN"):
         return
     if place.rank == 0:
@@ -19,7 +19,7 @@ def after_step(step):
         # What it has sent needs a moment to leave the launcher.
         time.sleep(0.3)
         os.killpg(0, signal.SIGKILL)
-    while place.world_size == 1 and step >= 5 and not launcher_client.heard.get("regroup"):
+    while place.world_size == 1 and step >= 5 and not launcher_client.messages.get("regroup"):
         time.sleep(0.05)
 
 

@@ -56,7 +56,7 @@ def main():
             time.sleep(0.05)
         if not os.path.exists("go"):
             time.sleep(orders.get("crawl", 0))
-        while run.step == orders.get("await_joiner_at") and not potluck.distributed.launcher_client.heard.get(
+        while run.step == orders.get("await_joiner_at") and not potluck.distributed.launcher_client.messages.get(
             "regroup"
         ):
             time.sleep(0.05)

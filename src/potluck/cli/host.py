@@ -41,9 +41,9 @@ def host(
     speeds: common.Speeds = None,
 ) -> None:
     """Start a pool of machines, as rank 0."""
-    from potluck.launcher.hosting import host_pool, plan_venue
+    from potluck.launcher.hosting import host_pool, plan_endpoint
 
-    venue = plan_venue(listen, relay, public_url, tunnel, invite_file, wait)
+    endpoint = plan_endpoint(listen, relay, public_url, tunnel, invite_file, wait)
     whole_number("--machines", machines)
     job = plan_job(script, arguments or [], only_settings(context.params), cpu)
-    common.run(lambda: host_pool(job, venue, machines, share_files))
+    common.run(lambda: host_pool(job, endpoint, machines, share_files))

@@ -15,7 +15,7 @@ CHECK_VARIABLE = "POTLUCK_CHECK"
 
 
 @dataclass(frozen=True)
-class Place:
+class ProcessInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -55,18 +55,18 @@ class Place:
         }
 
 
-def find_place() -> Place:
+def find_process_info() -> ProcessInfo:
     # A spawned DataLoader worker imports the script again, and must not claim its parent's rank.
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        return Place(cpu=True)
+        return ProcessInfo(cpu=True)
     if VARIABLE in os.environ:
-        return Place(**json.loads(os.environ[VARIABLE]))
+        return ProcessInfo(**json.loads(os.environ[VARIABLE]))
     if _number("WORLD_SIZE", 1) > 1:
         return _from_torchrun()
-    return _from_slurm() if slurm.task_count() > 1 else Place()
+    return _from_slurm() if slurm.task_count() > 1 else ProcessInfo()
 
 
-def _from_torchrun() -> Place:
+def _from_torchrun() -> ProcessInfo:
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if missing:
         raise PotluckError(
@@ -76,14 +76,16 @@ def _from_torchrun() -> Place:
     rank, world_size, local_rank = _number("RANK", 0), _number("WORLD_SIZE", 1), _number("LOCAL_RANK", 0)
     if not 0 <= rank < world_size:
         raise PotluckError(f"RANK is {rank}, but with WORLD_SIZE {world_size} it must be from 0 to {world_size - 1}.")
-    return Place(rank, world_size, local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1))
+    return ProcessInfo(rank, world_size, local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1))
 
 
-def _from_slurm() -> Place:
+def _from_slurm() -> ProcessInfo:
     for name, value in zip(("MASTER_ADDR", "MASTER_PORT"), slurm.coordinator(), strict=True):
         os.environ.setdefault(name, str(value))
     local_rank = _number("SLURM_LOCALID", 0)
-    return Place(_number("SLURM_PROCID", 0), slurm.task_count(), local_rank, max(slurm.tasks_here(), local_rank + 1))
+    return ProcessInfo(
+        _number("SLURM_PROCID", 0), slurm.task_count(), local_rank, max(slurm.tasks_here(), local_rank + 1)
+    )
 
 
 def _number(name: str, default: int) -> int:

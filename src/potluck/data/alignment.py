@@ -7,27 +7,27 @@ import torch
 
 from potluck.data import randomness
 from potluck.distributed import p2p
-from potluck.distributed.communicator import Group
-from potluck.hardware.memory import on_the_host
+from potluck.distributed.communicator import Communicator
+from potluck.hardware.memory import in_cpu_memory
 from potluck.utils import tree, wire
 from potluck.utils.errors import PotluckError
 
 _COMPARED = (*tree.ARRAYS, str, bytes, int, float)
 
 
-def align(batch: Any, group: Group, device: torch.device) -> Any:
+def align(batch: Any, comm: Communicator, device: torch.device) -> Any:
     """The batch of the lane's first rank, whose generators are taken over too. Only what differs is sent."""
-    first = group.lane * group.lane_width
-    with on_the_host():
+    first = comm.data_parallel_rank * comm.ranks_per_share
+    with in_cpu_memory():
         values = [leaf for leaf in tree.leaves(batch) if isinstance(leaf, _COMPARED)]
         mine = [wire.encode(values), wire.encode(randomness.capture_rank(device))]
-        checksums = group.meet_json("a split model's next batch", [zlib.crc32(part) for part in mine])
+        checksums = comm.all_gather_json("a split model's next batch", [zlib.crc32(part) for part in mine])
         taken = []
         for number, part in enumerate(mine):
-            lane = range(first, first + group.lane_width)
+            lane = range(first, first + comm.ranks_per_share)
             apart = [rank for rank in lane if checksums[rank][number] != checksums[first][number]]
-            raw = p2p.tell(group, part, first, apart) if apart and group.rank in (first, *apart) else part
-            taken.append(wire.decode(raw) if group.rank in apart else None)
+            raw = p2p.broadcast_bytes(comm, part, first, apart) if apart and comm.rank in (first, *apart) else part
+            taken.append(wire.decode(raw) if comm.rank in apart else None)
     leaders, generators = taken
     if generators is not None:
         randomness.restore_rank(generators, device)
@@ -35,7 +35,7 @@ def align(batch: Any, group: Group, device: torch.device) -> Any:
         return batch
     if len(leaders) != len(values):
         raise PotluckError(
-            f"ranks {first} and {group.rank} hold parts of one model, but their batches have different fields. "
+            f"ranks {first} and {comm.rank} hold parts of one model, but their batches have different fields. "
             "Have the collate function return tensors, or seed what it draws."
         )
     supply = iter(leaders)

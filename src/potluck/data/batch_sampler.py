@@ -12,14 +12,14 @@ from torch.utils.data import RandomSampler
 
 from potluck.data import randomness
 from potluck.data.fingerprint import digest
-from potluck.data.loop_tracker import Bookmark
+from potluck.data.loop_tracker import LoaderPosition
 from potluck.data.shares import Proportions, Share, cut, span
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.utils import wire
 from potluck.utils.errors import PotluckError
 
 
-class Deal:
+class SamplerPass:
     """One pass over a sampler.
 
     Batches are drawn `lead` at a time, and always from the script's own loop, so that the ranks meet at the same
@@ -27,11 +27,17 @@ class Deal:
     """
 
     def __init__(
-        self, source: Iterable[Any], group: Group, proportions: Proportions, lead: int, start: Bookmark, ahead: int = 0
+        self,
+        source: Iterable[Any],
+        comm: Communicator,
+        proportions: Proportions,
+        lead: int,
+        start: LoaderPosition,
+        ahead: int = 0,
     ) -> None:
         """`ahead` is the most batches that any rank's workers read ahead."""
         self._source = source
-        self._group = group
+        self._comm = comm
         self._proportions = proportions
         # Fixed so far ahead that no rank has cut that batch yet.
         self._coming = deque([proportions.current] * (ahead + 1))
@@ -49,7 +55,7 @@ class Deal:
 
     def start(self, whole: bool) -> Iterator[Any]:
         """This rank's indices for each batch; or, if `whole`, each draw uncut."""
-        if self._group.rank == 0:
+        if self._comm.rank == 0:
             # Not lazily: a sampler that shuffles in __iter__ must do so before the loader draws its seed.
             self._draws = iter(self._source)
         self._whole = whole
@@ -57,7 +63,7 @@ class Deal:
 
     def catch_up(self) -> bool:
         """Make the first draw, and skip what the bookmark has done. Says whether the order is the bookmark's."""
-        if self._same_order is not None or self._group.rank > 0:
+        if self._same_order is not None or self._comm.rank > 0:
             return self._same_order is not False
         start = self._start
         if start.at_draw is None:
@@ -85,7 +91,7 @@ class Deal:
         self._taken += 1
         while not self._ended and self._drawn < self._taken + self._lead:
             self._draw()
-        if self._group.size > 1:
+        if self._comm.size > 1:
             self._coming.append(self._proportions.current)
         share = self._shares.popleft()
         share.is_last = self._ended and self._taken == self._drawn
@@ -114,25 +120,25 @@ class Deal:
                 self._unspent = None
                 return
             batch = self._waiting.popleft()
-            proportions = self._coming.popleft() if self._group.size > 1 else (1.0,)
+            proportions = self._coming.popleft() if self._comm.size > 1 else (1.0,)
             sizes = () if whole else cut(len(batch), proportions)
-            self._shares.append(Share(sizes, self._group.lane, False, batch))
-            if whole or self._group.size == 1:
+            self._shares.append(Share(sizes, self._comm.data_parallel_rank, False, batch))
+            if whole or self._comm.size == 1:
                 yield batch
             else:
-                yield batch[span(sizes, self._group.lane)]
+                yield batch[span(sizes, self._comm.data_parallel_rank)]
 
     def _draw(self) -> None:
         wanted = max(self._lead, 1)
         if not self._drawn:
             self.catch_up()
         batches = list(map(self._listed, itertools.islice(self._draws, wanted)))
-        if self._group.size > 1:
+        if self._comm.size > 1:
             try:
                 message = wire.encode(batches)
             except PotluckError as error:
                 raise PotluckError(f"the sampler's indices must reach every rank, but {error}") from None
-            batches = wire.decode(self._group.share("the start of a loader's batches", message))
+            batches = wire.decode(self._comm.broadcast_bytes("the start of a loader's batches", message))
         self._waiting.extend(batches)
         self._drawn += len(batches)
         self._ended = len(batches) < wanted
@@ -144,17 +150,17 @@ class Deal:
         return list(batch) if hasattr(batch, "__iter__") else batch
 
 
-class Dealer:
+class DistributedBatchSampler:
     """Stands in for a DataLoader's sampler. Persistent workers keep it, so it outlives each deal."""
 
-    deal: Deal
+    sampler_pass: SamplerPass
 
     def __init__(self, source: Any, whole: bool) -> None:
         self._source = source
         self._whole = whole
 
     def __iter__(self) -> Iterator[Any]:
-        return self.deal.start(self._whole)
+        return self.sampler_pass.start(self._whole)
 
     def __len__(self) -> int:
         return len(self._source)

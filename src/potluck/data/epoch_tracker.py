@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 
 from potluck.data import randomness
-from potluck.data.loop_tracker import Bookmark, Cursor, Pass, Watcher
-from potluck.distributed.communicator import Group
+from potluck.data.loop_tracker import Callback, LoaderPass, LoaderPosition, LoopTracker
+from potluck.distributed.communicator import Communicator
 from potluck.utils.errors import Notes, PotluckError
 
 
@@ -18,33 +18,33 @@ class Stateful(Protocol):
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
-class Course(Watcher):
-    def __init__(self, cursor: Cursor, group: Group, device: torch.device, notes: Notes) -> None:
+class EpochTracker(Callback):
+    def __init__(self, loop_tracker: LoopTracker, comm: Communicator, device: torch.device, notes: Notes) -> None:
         self.epoch = 0
         #: Set inside `run.epochs`.
         self.epochs: int | None = None
         #: A checkpoint left the run part of the way through its data, and `run.epochs` has yet to take it there.
         self.must_seek = False
-        self._cursor = cursor
-        self._group = group
+        self._loop_tracker = loop_tracker
+        self._comm = comm
         self._device = device
         self._notes = notes
         self._loaders: weakref.WeakValueDictionary[str, Stateful] = weakref.WeakValueDictionary()
         self._named = {"loader": 0, "epoch's loader": 0}
         self._at_epoch_start: list[Any] | None = None
         #: This epoch's training passes that have closed.
-        self._closed: list[Pass] = []
+        self._closed: list[LoaderPass] = []
         #: How many training passes the last epoch had, and whether the script cut the last one short.
         self._habit = (1, False)
         #: Training passes finished by a script that counts its own epochs.
         self._uncounted = 0
         self._stage = -1
-        self._bookmarks_taken = 0
+        self._positions_taken = 0
         self._sought: dict[str, Any] | None = None
         self._awaited: dict[str, deque[dict[str, Any] | None]] = {}
         self._random: list[Any] = []
 
-    def enrol(self, loader: Stateful) -> str:
+    def register(self, loader: Stateful) -> str:
         """The name under which a loader is saved. One that is made anew each epoch gets the same name each time."""
         kind = "loader" if self.epochs is None else "epoch's loader"
         name = f"{kind} {self._named[kind]}"
@@ -74,26 +74,26 @@ class Course(Watcher):
                 yield self.epoch
                 is_idle = self._work() == work
                 self._end_epoch(is_idle)
-                for watcher in [] if is_idle else self._cursor.watchers:
-                    watcher.epoch_ended(was_last=self.epoch >= count)
+                for callback in [] if is_idle else self._loop_tracker.callbacks:
+                    callback.on_epoch_end(was_last=self.epoch >= count)
             finished = True
         finally:
             self.epochs = None
             # Nothing was trained, as in `list(run.epochs(n))`, so the run stands where it stood.
             if self._work() == work and not (sought is not None and count <= before[1]):
                 self._sought, (self._stage, self.epoch, self._awaited, self.must_seek) = sought, before
-            for watcher in self._cursor.watchers:
-                watcher.epochs_ended(finished)
+            for callback in self._loop_tracker.callbacks:
+                callback.on_train_end(finished)
 
     def _work(self) -> int:
-        return self._cursor.backwards + self._bookmarks_taken
+        return self._loop_tracker.backwards + self._positions_taken
 
-    def pass_began(self, loop: Pass) -> None:
+    def on_pass_start(self, loop: LoaderPass) -> None:
         if self.epochs is None and any(earlier.name == loop.name for earlier in self._closed):
             self._uncounted, self._closed = self._uncounted + 1, []
 
-    def pass_ended(self, loop: Pass) -> None:
-        if loop.has_trained and not any(outer.yielded_at <= loop.opened_at for outer in self._cursor.open):
+    def on_pass_end(self, loop: LoaderPass) -> None:
+        if loop.has_trained and not any(outer.yielded_at <= loop.opened_at for outer in self._loop_tracker.open):
             self._closed.append(loop)
             if self.epochs is None and loop.is_finished:
                 self._uncounted += 1
@@ -103,7 +103,7 @@ class Course(Watcher):
         """`random` holds each rank's generators."""
         closed = self._closed
         # A batch whose loop has only begun counts too, since its shuffle has drawn from the generators.
-        live = [loop for loop in self._cursor.open if loop.has_trained or (loop.may_train and loop.batches == 1)]
+        live = [loop for loop in self._loop_tracker.open if loop.has_trained or (loop.may_train and loop.batches == 1)]
         cut = self._cut_short()
         if not live and not self._habit[1]:
             closed, live = [loop for loop in closed if loop not in cut], cut
@@ -149,20 +149,22 @@ class Course(Watcher):
         """Whether a loader's next pass is one that the checkpoint had begun."""
         return bool(self._awaited.get(name)) and self.epochs is not None and torch.is_grad_enabled()
 
-    def take_bookmark(self, name: str) -> Bookmark | None:
+    def take_position(self, name: str) -> LoaderPosition | None:
         """Where to go on; None if that pass was complete."""
         mark = self._awaited[name].popleft()
-        self._bookmarks_taken += 1
+        self._positions_taken += 1
         if mark is not None:
-            return Bookmark(**mark)
-        self._closed.append(Pass(name, Bookmark({}, []), 0, 0, has_trained=True, is_open=False, is_finished=True))
+            return LoaderPosition(**mark)
+        self._closed.append(
+            LoaderPass(name, LoaderPosition({}, []), 0, 0, has_trained=True, is_open=False, is_finished=True)
+        )
         return None
 
-    def put_back(self, name: str, start: Bookmark) -> None:
+    def put_back(self, name: str, start: LoaderPosition) -> None:
         self._awaited.setdefault(name, deque()).appendleft(start.as_dict())
 
     def restore_random(self, in_pass: bool) -> None:
-        randomness.restore_ranks(self._random, self._group, self._device, in_pass)
+        randomness.restore_ranks(self._random, self._comm, self._device, in_pass)
 
     def _restore(self, position: dict[str, Any]) -> None:
         for name, state in position["loaders"].items():
@@ -182,13 +184,13 @@ class Course(Watcher):
         self._habit = (max(1, len(self._closed)), bool(self._cut_short()))
         self.epoch, self._closed, self._awaited = self.epoch + 1, [], {}
 
-    def _cut_short(self) -> list[Pass]:
+    def _cut_short(self) -> list[LoaderPass]:
         """The passes that the script broke out of last. `zip` leaves one open, but only as another finishes."""
         last = self._closed[-1:]
         side_by_side = [loop for loop in self._closed if last and loop.yielded_at > last[0].opened_at]
         return [] if any(loop.is_finished for loop in side_by_side) else side_by_side
 
-    def _mark(self, loop: Pass, live: list[Pass]) -> dict[str, Any]:
+    def _mark(self, loop: LoaderPass, live: list[LoaderPass]) -> dict[str, Any]:
         assert loop.share is not None
         holds_inner_loop = any(other.opened_at >= loop.yielded_at for other in live)
         again = not loop.batch_is_spent or holds_inner_loop

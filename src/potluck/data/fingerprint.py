@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from potluck.data import randomness
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.utils import tree, wire
 from potluck.utils.tensor_bytes import bytes_of
 
@@ -61,13 +61,15 @@ def is_plain(dataset: Any) -> bool:
     return type(dataset) in (TensorDataset, list, tuple, torch.Tensor, np.ndarray)
 
 
-def first_difference(dataset: Any, group: Group, thorough: bool) -> tuple[int, int] | None:
+def first_difference(dataset: Any, comm: Communicator, complete: bool) -> tuple[int, int] | None:
     """A rank and a sample at which it differs from rank 0. Samples are spread evenly, as many as time allows."""
     size = len(dataset)
     stride = next(step for step in range(max(1, int(size * 0.618)), 2 * size + 2) if math.gcd(step, size) == 1)
-    indices = [position * stride % size for position in range(min(size, _MOST_SAMPLES if thorough else 16))]
+    indices = [position * stride % size for position in range(min(size, _MOST_SAMPLES if complete else 16))]
     mine = torch.tensor(_probe(dataset, indices), dtype=torch.double, device="cpu")
-    main, *others = (wire.decode(raw).tolist() for raw in group.meet("run.prepare's look at data", wire.encode(mine)))
+    main, *others = (
+        wire.decode(raw).tolist() for raw in comm.all_gather_bytes("run.prepare's look at data", wire.encode(mine))
+    )
     for rank, digests in enumerate(others, start=1):
         for index, one, other in zip(indices, main, digests, strict=False):
             if not agree(one, other):

@@ -10,7 +10,7 @@ from potluck.data.shares import Share
 
 
 @dataclass(slots=True)
-class Bookmark:
+class LoaderPosition:
     """All that is needed to start a pass again in the same order, and to skip what is done."""
 
     #: The state of the loader's own generators and counters when the pass opened.
@@ -28,11 +28,11 @@ class Bookmark:
 
 
 @dataclass(eq=False, slots=True)
-class Pass:
+class LoaderPass:
     """One loop over one loader."""
 
     name: str
-    start: Bookmark
+    start: LoaderPosition
     length: int | None
     #: Moments are counted in batches handed out by all loaders.
     opened_at: int
@@ -50,54 +50,54 @@ class Pass:
     is_finished: bool = False
 
 
-class Watcher:
+class Callback:
     """Hears of the script's way through epochs and batches."""
 
-    def pass_began(self, loop: Pass) -> None:
+    def on_pass_start(self, loop: LoaderPass) -> None:
         pass
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         """The loop's body has ended, and the next batch is about to be loaded."""
 
-    def batch_loaded(self, loop: Pass) -> None:
+    def on_batch_start(self, loop: LoaderPass) -> None:
         """There is one, and the script has not seen it yet."""
 
-    def pass_ended(self, loop: Pass) -> None:
+    def on_pass_end(self, loop: LoaderPass) -> None:
         """Unless it `is_finished`, this may be called while an exception unwinds, on one rank alone."""
 
-    def epoch_ended(self, was_last: bool) -> None:
+    def on_epoch_end(self, was_last: bool) -> None:
         pass
 
-    def epochs_ended(self, finished: bool) -> None:
+    def on_train_end(self, finished: bool) -> None:
         pass
 
-    def about_to_save(self) -> None:
+    def on_save(self) -> None:
         """On all ranks. The script may stop or start again afterwards."""
 
 
-class Cursor:
+class LoopTracker:
     def __init__(self) -> None:
-        self.open: list[Pass] = []
-        self.watchers: list[Watcher] = []
+        self.open: list[LoaderPass] = []
+        self.callbacks: list[Callback] = []
         self.moment = 0
         self.backwards = 0
         # `next(iter(loader))` ends its loop at once, and the script then works on that batch.
-        self._abandoned: Pass | None = None
+        self._abandoned: LoaderPass | None = None
 
-    def hooks(self, name: str) -> list[Callable[[Pass], None]]:
+    def hooks(self, name: str) -> list[Callable[[LoaderPass], None]]:
         """The watchers' methods of that name which do something. Empty calls would show in a tiny model's step."""
-        return [getattr(w, name) for w in self.watchers if getattr(type(w), name) is not getattr(Watcher, name)]
+        return [getattr(w, name) for w in self.callbacks if getattr(type(w), name) is not getattr(Callback, name)]
 
-    def begin(self, loop: Pass) -> None:
-        for watcher in self.watchers:
-            watcher.pass_began(loop)
+    def begin(self, loop: LoaderPass) -> None:
+        for callback in self.callbacks:
+            callback.on_pass_start(loop)
 
-    def end(self, loop: Pass) -> None:
+    def end(self, loop: LoaderPass) -> None:
         self.close(loop)
-        for watcher in self.watchers:
-            watcher.pass_ended(loop)
+        for callback in self.callbacks:
+            callback.on_pass_end(loop)
 
-    def advance(self, loop: Pass, share: Share) -> None:
+    def advance(self, loop: LoaderPass, share: Share) -> None:
         self.moment = loop.yielded_at = self.moment + 1
         loop.share, loop.may_train, loop.batch_is_spent = share, torch.is_grad_enabled(), False
         loop.batches += 1
@@ -106,7 +106,7 @@ class Cursor:
         if not self.open or self.open[-1] is not loop:
             self.open = [other for other in self.open if other is not loop] + [loop]
 
-    def spend(self) -> Pass | None:
+    def spend(self) -> LoaderPass | None:
         """Note a backward, and return the loop that its loss comes from."""
         self.backwards += 1
         for loop in self.open:
@@ -114,13 +114,13 @@ class Cursor:
                 loop.has_trained = loop.batch_is_spent = True
         return self.latest()
 
-    def close(self, loop: Pass) -> None:
+    def close(self, loop: LoaderPass) -> None:
         loop.is_open = False
         self.open = [other for other in self.open if other is not loop]
         if loop.share is not None and not self.open:
             self._abandoned = None if loop.is_finished else loop
 
-    def latest(self) -> Pass | None:
+    def latest(self) -> LoaderPass | None:
         if torch.is_grad_enabled():
             for loop in reversed(self.open):
                 if loop.may_train:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.data.loop_tracker import Pass
+from potluck.data.loop_tracker import LoaderPass
 from potluck.data.shares import Share, cut, span
 from potluck.utils import tree
 from potluck.utils.errors import PotluckError
@@ -19,7 +19,7 @@ class MicroBatches:
         #: Set while more pieces of a batch are to come: the saves to make after the last, one for each folder.
         self.postponed: dict[str, Callable[[], object]] | None = None
 
-    def cut(self, batch: Any, loop: Pass) -> Iterator[Any]:
+    def cut(self, batch: Any, loop: LoaderPass) -> Iterator[Any]:
         """Evaluation keeps no activations, so its batches stay whole, and `gather` keeps their order."""
         whole = loop.share
         assert whole is not None

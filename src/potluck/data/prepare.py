@@ -5,31 +5,33 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.data import fingerprint
-from potluck.data.loader import PreparedLoader, Table, length_of, read_ahead
+from potluck.data.loader import LoaderContext, PreparedLoader, length_of, read_ahead
 from potluck.data.samplers import undo_distribution
 from potluck.utils.errors import PotluckError
 
 _FIX = "Give every machine the same files and the same script arguments."
 
 
-def prepare_loader(loader: DataLoader[Any], table: Table, spans_machines: bool) -> PreparedLoader:
+def prepare_loader(loader: DataLoader[Any], context: LoaderContext, spans_machines: bool) -> PreparedLoader:
     if isinstance(loader, PreparedLoader):
         return loader
-    undo_distribution(loader, table.notes)
+    undo_distribution(loader, context.notes)
     if not getattr(loader, "in_order", True):
-        table.notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
-    if table.group.size == 1:
-        return PreparedLoader(loader, table, read_ahead(loader))
-    return PreparedLoader(loader, table, *require_same_data(loader, table, spans_machines))
+        context.notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
+    if context.comm.size == 1:
+        return PreparedLoader(loader, context, read_ahead(loader))
+    return PreparedLoader(loader, context, *require_same_data(loader, context, spans_machines))
 
 
-def require_same_data(loader: DataLoader[Any], table: Table, spans_machines: bool) -> tuple[int, bool]:
+def require_same_data(loader: DataLoader[Any], context: LoaderContext, spans_machines: bool) -> tuple[int, bool]:
     """Gives the most batches that any rank reads ahead, and whether any keeps its workers."""
     is_stream = isinstance(loader.dataset, IterableDataset)
     facts = {"number of samples": length_of(loader.dataset), "batch_size": loader.batch_size}
     if is_stream:
         facts["num_workers (which orders a stream)"] = loader.num_workers
-    reports = table.group.meet_json("run.prepare(loader)", [facts, read_ahead(loader), loader.persistent_workers])
+    reports = context.comm.all_gather_json(
+        "run.prepare(loader)", [facts, read_ahead(loader), loader.persistent_workers]
+    )
     main = reports[0][0]
     for rank, (theirs, *_) in enumerate(reports):
         for name, value in main.items():
@@ -39,12 +41,12 @@ def require_same_data(loader: DataLoader[Any], table: Table, spans_machines: boo
                     f"{theirs.get(name)} on rank {rank}. {_FIX}"
                 )
     if not is_stream and main["number of samples"] and (spans_machines or fingerprint.is_plain(loader.dataset)):
-        _compare_samples(loader.dataset, table, spans_machines)
+        _compare_samples(loader.dataset, context, spans_machines)
     return max(report[1] for report in reports), any(report[2] for report in reports)
 
 
-def _compare_samples(dataset: Any, table: Table, spans_machines: bool) -> None:
-    difference = fingerprint.first_difference(dataset, table.group, thorough=spans_machines)
+def _compare_samples(dataset: Any, context: LoaderContext, spans_machines: bool) -> None:
+    difference = fingerprint.first_difference(dataset, context.comm, complete=spans_machines)
     if difference is None:
         return
     what = "different data on ranks 0 and {}: sample {} is not the same.".format(*difference)
@@ -52,4 +54,4 @@ def _compare_samples(dataset: Any, table: Table, spans_machines: bool) -> None:
     if spans_machines:
         raise PotluckError(f"{what} {_FIX} {seed}")
     # One machine's ranks read the same files, so this is random data, which may well be meant.
-    table.notes.once(f"{what} {seed}")
+    context.notes.once(f"{what} {seed}")

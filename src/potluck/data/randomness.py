@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.hardware.module import module_of
 from potluck.utils import wire
 
 
-def adopt_main_generator(group: Group, label: str) -> None:
-    if group.size > 1:
-        torch.set_rng_state(wire.decode(group.share(label, wire.encode(torch.get_rng_state()))))
+def adopt_main_generator(comm: Communicator, label: str) -> None:
+    if comm.size > 1:
+        torch.set_rng_state(wire.decode(comm.broadcast_bytes(label, wire.encode(torch.get_rng_state()))))
 
 
-def part_from_main(group: Group) -> None:
-    if group.rank > 0:
-        torch.manual_seed(int(torch.randint(2**62, (), device="cpu")) + group.rank)
+def part_from_main(comm: Communicator) -> None:
+    if comm.rank > 0:
+        torch.manual_seed(int(torch.randint(2**62, (), device="cpu")) + comm.rank)
 
 
 def get_states() -> list[Any]:
@@ -48,14 +48,14 @@ def restore_rank(saved: dict[str, Any], device: torch.device) -> None:
         module_of(device).set_rng_state(saved["on_device"], device)
 
 
-def restore_ranks(saved: list[dict[str, Any]], group: Group, device: torch.device, in_pass: bool) -> None:
+def restore_ranks(saved: list[dict[str, Any]], comm: Communicator, device: torch.device, in_pass: bool) -> None:
     """Each rank gets its own generators back; or, if the ranks are not the saved ones, what follows from rank 0's."""
-    same_ranks = len(saved) == group.size
-    restore_rank(saved[group.rank if same_ranks else 0], device)
+    same_ranks = len(saved) == comm.size
+    restore_rank(saved[comm.rank if same_ranks else 0], device)
     if not in_pass:
         torch.set_rng_state(saved[0]["global"][0])
     elif not same_ranks:
-        part_from_main(group)
+        part_from_main(comm)
 
 
 def seed_all(seed: int) -> None:

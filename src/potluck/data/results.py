@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from potluck.data.shares import Share
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.utils import tree, wire
 from potluck.utils.errors import PotluckError, SettingError
 
@@ -26,15 +26,18 @@ def weight_of(share: Share | None, count: Any) -> float:
     return 0.0 if share is not None and share.size == 0 else weight
 
 
-def mean(value: Any, weight: float, group: Group) -> Any:
+def mean(value: Any, weight: float, comm: Communicator) -> Any:
     if (parts := tree.children(value)) is not None:
-        return tree.rebuilt(value, {key: mean(part, weight, group) for key, part in parts.items()})
+        return tree.rebuilt(value, {key: mean(part, weight, comm) for key, part in parts.items()})
     try:
         mine = value.detach().cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.double)
     except (TypeError, ValueError, RuntimeError):
         raise SettingError(f"run.mean takes numbers or tensors, not a {type(value).__name__}.") from None
-    if group.size > 1:
-        reports = [wire.decode(raw) for raw in group.one_a_lane(group.meet("run.mean", wire.encode([weight, mine])))]
+    if comm.size > 1:
+        reports = [
+            wire.decode(raw)
+            for raw in comm.one_per_share(comm.all_gather_bytes("run.mean", wire.encode([weight, mine])))
+        ]
         if len({theirs.shape for _, theirs in reports}) > 1:
             raise PotluckError("run.mean got values of different shapes. Pass a mean, or use run.gather for samples.")
         # Left out, not multiplied by zero: the mean of nothing is NaN.
@@ -45,13 +48,15 @@ def mean(value: Any, weight: float, group: Group) -> Any:
     return mine.cpu().numpy() if mine.dim() else float(mine)
 
 
-def gather(results: Any, share: Share | None, group: Group, pad: float | None) -> Any:
+def gather(results: Any, share: Share | None, comm: Communicator, pad: float | None) -> Any:
     if share is not None and share.padding:
         results = tree.slice_samples(results, share.size + share.padding, slice(share.size))
-    if group.size == 1:
+    if comm.size == 1:
         parts = [results]
     else:
-        parts = [wire.decode(raw) for raw in group.one_a_lane(group.meet("run.gather", wire.encode(results)))]
+        parts = [
+            wire.decode(raw) for raw in comm.one_per_share(comm.all_gather_bytes("run.gather", wire.encode(results)))
+        ]
     sizes: list[int | None] = [None] * len(parts) if share is None else list(share.sizes)
     real = [rank for rank, size in enumerate(sizes) if size != 0] or [0]
     return _join(results, [parts[rank] for rank in real], [sizes[rank] for rank in real], pad)

@@ -40,7 +40,7 @@ def undo_distribution(loader: DataLoader[Any], notes: Notes) -> None:
             )
 
 
-class EpochTeller:
+class EpochSetter:
     """Calls `set_epoch` before each pass, on whatever has it, unless the script turns out to do that itself."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -79,7 +79,7 @@ class EpochTeller:
         return [_counters(part) for part in self._listeners]
 
 
-class OwnState:
+class SamplerState:
     """The generators and counters that a loader, its samplers and its data set keep for themselves."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from potluck.data import fingerprint
 from potluck.data.randomness import SharedStates
 from potluck.data.shares import Share, cut, span
-from potluck.distributed.communicator import Group, Meeting
+from potluck.distributed.communicator import Communicator, HeaderExchange
 from potluck.utils import tree
 from potluck.utils.errors import PotluckError
 
@@ -67,22 +67,22 @@ class Stream:
         finally:
             self._states.hand_back()
 
-    def read_together(self, group: Group) -> Iterator[tuple[Any, Share]]:
+    def read_together(self, comm: Communicator) -> Iterator[tuple[Any, Share]]:
         """Reads one batch ahead, so that the ranks can compare it while they work on the one before."""
 
-        def read() -> tuple[Any, Meeting]:
+        def read() -> tuple[Any, HeaderExchange]:
             item = self._read()
             report = (_ENDED, 0, 0.0, 0.0) if item is None else (sum(item[1]), *item[2])
-            return item, group.begin("a stream's next batch", _REPORT.pack(*report))
+            return item, comm.exchange_headers("a stream's next batch", _REPORT.pack(*report))
 
-        current, meeting = read()
+        current, exchange = read()
         try:
             for number in itertools.count(1):
-                _compare([_REPORT.unpack(report) for _, report in meeting.wait()], number)
+                _compare([_REPORT.unpack(report) for _, report in exchange.wait()], number)
                 if current is None:
                     return
-                following, meeting = read()
-                yield current[0], Share(tuple(current[1]), group.lane, following is None, current[2])
+                following, exchange = read()
+                yield current[0], Share(tuple(current[1]), comm.data_parallel_rank, following is None, current[2])
                 current = following
         finally:
             self._states.hand_back()

@@ -4,29 +4,29 @@ import time
 
 import torch
 
-from potluck.data.loop_tracker import Cursor, Pass, Watcher
-from potluck.distributed.communicator import Usage
+from potluck.data.loop_tracker import Callback, LoaderPass, LoopTracker
+from potluck.distributed.communicator import CommStats
 from potluck.hardware.module import module_of
 
 
-class Pace(Watcher):
-    def __init__(self, speed: float, device: torch.device, cursor: Cursor, usage: Usage) -> None:
+class DeviceThrottle(Callback):
+    def __init__(self, speed: float, device: torch.device, loop_tracker: LoopTracker, stats: CommStats) -> None:
         self._extra = 1 / speed - 1
         self._device = device
-        self._cursor = cursor
-        self._usage = usage
+        self._loop_tracker = loop_tracker
+        self._stats = stats
         self._mark = self._working_time()
-        usage.pace = self.fall_behind
+        stats.pace = self.fall_behind
 
-    def pass_began(self, loop: Pass) -> None:
+    def on_pass_start(self, loop: LoaderPass) -> None:
         self.fall_behind()
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         self.fall_behind()
 
     def fall_behind(self) -> None:
         """Also called before each collective, so that the other ranks feel the delay."""
-        if not self._cursor.open:
+        if not self._loop_tracker.open:
             self._mark = self._working_time()
             return
         module_of(self._device).synchronize()
@@ -36,4 +36,4 @@ class Pace(Watcher):
         self._mark = self._working_time()
 
     def _working_time(self) -> float:
-        return time.perf_counter() - self._usage.waited
+        return time.perf_counter() - self._stats.waited

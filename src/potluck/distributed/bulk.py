@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.utils.tensor_bytes import bytes_of
 
 #: A message's length and its pieces'; the sender's clock; and how long the latest message to the sender was queued.
@@ -30,7 +30,7 @@ _CONGESTED_SECONDS = 0.1
 Listener = Callable[[int, bytes | Exception | None], None]
 
 
-class Throttle:
+class RateController:
     """Follows the rate of one direction of a link, by the delay that the other end reports."""
 
     def __init__(self, measured: float) -> None:
@@ -50,14 +50,14 @@ class Throttle:
 
 
 class BulkChannel:
-    def __init__(self, group: Group, rate: float, listener: Listener) -> None:
-        """Nothing else may use `group`. `rate` is in bytes a second for each pair of ranks."""
-        self.peers = [0] if group.rank else list(range(1, group.size))
+    def __init__(self, comm: Communicator, rate: float, listener: Listener) -> None:
+        """Nothing else may use `comm`. `rate` is in bytes a second for each pair of ranks."""
+        self.peers = [0] if comm.rank else list(range(1, comm.size))
         #: Bytes that have left for each peer, after compression.
         self.sent = dict.fromkeys(self.peers, 0)
-        self._group = group
+        self._comm = comm
         self._listener = listener
-        self._throttles = {peer: Throttle(rate) for peer in self.peers}
+        self._throttles = {peer: RateController(rate) for peer in self.peers}
         self._outboxes: dict[int, queue.SimpleQueue[bytes | None]] = {}
         self._threads: list[threading.Thread] = []
 
@@ -125,12 +125,12 @@ class BulkChannel:
             self._listener(peer, zlib.decompress(b"".join(pieces)))
 
     def _send(self, peer: int, piece: bytearray) -> None:
-        self._group.host.send([torch.frombuffer(piece, dtype=torch.uint8)], peer, 0).wait()
+        self._comm.cpu_group.send([torch.frombuffer(piece, dtype=torch.uint8)], peer, 0).wait()
         self.sent[peer] += len(piece)
-        self._group.usage.sent += len(piece)
+        self._comm.stats.sent += len(piece)
 
     def _receive(self, peer: int, size: int) -> memoryview:
-        backend = self._group.host
+        backend = self._comm.cpu_group
         if hasattr(backend, "receive_bytes"):
             return memoryview(backend.receive_bytes(size, peer))
         piece = torch.empty(size, dtype=torch.uint8, device="cpu")

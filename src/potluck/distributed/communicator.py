@@ -25,11 +25,11 @@ from potluck.utils.tensor_bytes import bytes_of
 LEAVING = "an early end of a loop"
 _T = TypeVar("_T")
 _INLINE = 384
-_CARD = struct.Struct(f"<48s72sQ{_INLINE}s")
+_HEADER = struct.Struct(f"<48s72sQ{_INLINE}s")
 _LENGTH = struct.Struct("<Q")
 # If one of Gloo's threads frees a collective, it needs Python's lock, and aborts a process that is just exiting.
 # So the last few meetings, with which every run ends, are kept here.
-_LATEST_MEETINGS: deque[Any] = deque(maxlen=8)
+_LATEST_EXCHANGES: deque[Any] = deque(maxlen=8)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -37,20 +37,20 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 @dataclass
-class Usage:
+class CommStats:
     """What this rank has spent on collectives."""
 
     waited: float = 0.0
     sent: int = 0
     #: Meetings that were waited for at once.
-    meetings: int = 0
+    exchanges: int = 0
     #: Seconds in shrinking and expanding messages, and in writing checkpoints.
     coding: float = 0.0
     saving: float = 0.0
     #: Called before each one starts, on a device that is slowed on purpose.
     pace: Callable[[], None] | None = None
     #: Called when one fails because a rank is gone, in a pool that goes on without it. It does not return.
-    on_loss: Callable[[], None] | None = None
+    on_peer_lost: Callable[[], None] | None = None
 
     def start(self, size: int, call: Callable[..., Any], *arguments: Any) -> Any:
         if self.pace is not None:
@@ -73,11 +73,11 @@ class Usage:
         self.coding += time.perf_counter() - started
 
 
-class Pending:
+class Work:
     """A collective under way."""
 
-    def __init__(self, work: Any, usage: Usage | None = None, then: Callable[[], object] | None = None) -> None:
-        self._usage = usage
+    def __init__(self, work: Any, stats: CommStats | None = None, then: Callable[[], object] | None = None) -> None:
+        self._stats = stats
         self._work = work
         self._then = then
 
@@ -92,53 +92,53 @@ class Pending:
         try:
             work.wait()
         except PoolEndedError:
-            if self._usage is not None and self._usage.on_loss is not None:
-                self._usage.on_loss()
+            if self._stats is not None and self._stats.on_peer_lost is not None:
+                self._stats.on_peer_lost()
             raise
         except PotluckError:
             raise
         except RuntimeError as error:
             raise PeerLostError(f"lost contact with another rank: {str(error).splitlines()[0]}") from error
-        if self._usage is not None:
-            self._usage.waited += time.perf_counter() - started
+        if self._stats is not None:
+            self._stats.waited += time.perf_counter() - started
         if self._then is not None:
             self._then()
 
 
-class Parcel:
+class GatherWork:
     """Every rank's message, on its way."""
 
-    def __init__(self, pending: Pending, contents: Callable[[], list[bytes]]) -> None:
-        self._pending = pending
+    def __init__(self, work: Work, contents: Callable[[], list[bytes]]) -> None:
+        self._work = work
         self._contents = contents
 
     def wait(self) -> list[bytes]:
-        self._pending.wait()
+        self._work.wait()
         return self._contents()
 
 
-class Meeting:
+class HeaderExchange:
     """An all-gather of cards, under way."""
 
-    def __init__(self, pending: Pending, cards: list[torch.Tensor]) -> None:
-        self._pending = pending
-        self._cards = cards
+    def __init__(self, work: Work, headers: list[torch.Tensor]) -> None:
+        self._work = work
+        self._headers = headers
 
     def done(self) -> bool:
-        return self._pending.done()
+        return self._work.done()
 
     def wait(self) -> list[tuple[int, bytes]]:
         """Each rank's message: its length, and as much of it as fits on a card."""
-        self._pending.wait()
-        cards = [_CARD.unpack(card.numpy().data) for card in self._cards]
-        if any(card[0] != cards[0][0] for card in cards):
-            calls = [[field.rstrip(b"\0").decode(errors="replace") for field in card[:2]] for card in cards]
+        self._work.wait()
+        headers = [_HEADER.unpack(header.numpy().data) for header in self._headers]
+        if any(header[0] != headers[0][0] for header in headers):
+            calls = [[field.rstrip(b"\0").decode(errors="replace") for field in header[:2]] for header in headers]
             is_secondary = any(label == LEAVING for label, _ in calls)
-            raise (PeerLostError if is_secondary else PotluckError)(explain_parting(calls))
-        return [(length, inline[:length]) for _, _, length, inline in cards]
+            raise (PeerLostError if is_secondary else PotluckError)(describe_mismatch(calls))
+        return [(length, inline[:length]) for _, _, length, inline in headers]
 
 
-def explain_parting(calls: Sequence[Sequence[str]]) -> str:
+def describe_mismatch(calls: Sequence[Sequence[str]]) -> str:
     """`calls` holds each rank's call and its line."""
     doing: dict[str, list[int]] = {}
     for rank, (label, line) in enumerate(calls):
@@ -150,57 +150,60 @@ def explain_parting(calls: Sequence[Sequence[str]]) -> str:
     )
 
 
-class Group:
-    """A run's ranks, or some of them. `host` carries CPU tensors; `direct` carries device tensors, if anything can."""
+class Communicator:
+    """A run's ranks, or some of them, as one or two of torch's process groups.
 
-    def __init__(self, host: Any = None) -> None:
-        self.host = host
-        self.direct: Any = None
-        self.usage = Usage()
-        self.rank: int = host.rank() if host is not None else 0
-        self.size: int = host.size() if host is not None else 1
+    `cpu_group` carries CPU tensors. `device_group` carries device tensors, if some backend can.
+    """
+
+    def __init__(self, cpu_group: Any = None) -> None:
+        self.cpu_group = cpu_group
+        self.device_group: Any = None
+        self.stats = CommStats()
+        self.rank: int = cpu_group.rank() if cpu_group is not None else 0
+        self.size: int = cpu_group.size() if cpu_group is not None else 1
         #: How many consecutive ranks work on each share of a batch: more than one only under `split`.
-        self.lane_width = 1
+        self.ranks_per_share = 1
 
     @property
-    def lane(self) -> int:
+    def data_parallel_rank(self) -> int:
         """Which share of a batch is this rank's."""
-        return self.rank // self.lane_width
+        return self.rank // self.ranks_per_share
 
-    def one_a_lane(self, values: Sequence[_T]) -> list[_T]:
-        return list(values[:: self.lane_width])
+    def one_per_share(self, values: Sequence[_T]) -> list[_T]:
+        return list(values[:: self.ranks_per_share])
 
-    def begin(self, label: str, message: bytes = b"") -> Meeting:
+    def exchange_headers(self, label: str, message: bytes = b"") -> HeaderExchange:
         line = users_line(sys._getframe(1)).encode()[-72:]
-        mine = torch.frombuffer(bytearray(_CARD.pack(label.encode(), line, len(message), message)), dtype=torch.uint8)
+        mine = torch.frombuffer(bytearray(_HEADER.pack(label.encode(), line, len(message), message)), dtype=torch.uint8)
         if self.size == 1:
-            return Meeting(Pending(None), [mine])
-        cards = [torch.empty_like(mine) for _ in range(self.size)]
-        _LATEST_MEETINGS.append(work := self.usage.start(_CARD.size, self.host.allgather, [cards], [mine]))
-        return Meeting(Pending(work, self.usage), cards)
+            return HeaderExchange(Work(None), [mine])
+        headers = [torch.empty_like(mine) for _ in range(self.size)]
+        _LATEST_EXCHANGES.append(work := self.stats.start(_HEADER.size, self.cpu_group.allgather, [headers], [mine]))
+        return HeaderExchange(Work(work, self.stats), headers)
 
-    def meet(self, label: str, message: bytes = b"") -> list[bytes]:
+    def all_gather_bytes(self, label: str, message: bytes = b"") -> list[bytes]:
         """Every rank's message. One round if all are short, else two."""
         if self.size == 1:
             return [message]
-        self.usage.meetings += 1
-        starts = self.begin(label, message).wait()
+        self.stats.exchanges += 1
+        starts = self.exchange_headers(label, message).wait()
         longest = max(length for length, _ in starts)
         if longest <= _INLINE:
             return [start for _, start in starts]
         rests = self._gather_padded(message[_INLINE:], longest - _INLINE).wait()
         return [(start + rest)[:length] for (length, start), rest in zip(starts, rests, strict=True)]
 
-    def meet_json(self, label: str, value: Any) -> list[Any]:
-        return [json.loads(message) for message in self.meet(label, json.dumps(value).encode())]
+    def all_gather_json(self, label: str, value: Any) -> list[Any]:
+        return [json.loads(message) for message in self.all_gather_bytes(label, json.dumps(value).encode())]
 
-    def share(self, label: str, message: bytes) -> bytes:
+    def broadcast_bytes(self, label: str, message: bytes) -> bytes:
         """Rank 0's message."""
         if self.size == 1:
             return message
-        if self.rank == 0 and self.usage.on_loss is not None:
-            return self._share_despite_loss(label, message)
-        length, inline = self.begin(label, message if self.rank == 0 else b"").wait()[0]
+        if self.rank == 0 and self.stats.on_peer_lost is not None:
+            return self._broadcast_despite_lost_peer(label, message)
+        length, inline = self.exchange_headers(label, message if self.rank == 0 else b"").wait()[0]
         if length <= _INLINE:
             return inline
         buffer = torch.frombuffer(bytearray(message if self.rank == 0 else length), dtype=torch.uint8)
@@ -208,57 +211,57 @@ class Group:
         return bytes(bytes_of(buffer))
 
     @property
-    def posts_any_size(self) -> bool:
+    def gathers_any_size(self) -> bool:
         """Whether `post` needs no round of its own to compare sizes."""
-        return hasattr(self.host, "all_gather_bytes")
+        return hasattr(self.cpu_group, "all_gather_bytes")
 
-    def post(self, message: bytes, same_size: bool = False) -> Parcel:
+    def all_gather_bytes_async(self, message: bytes, same_size: bool = False) -> GatherWork:
         """Start sending a message to all. With `same_size`, the caller vouches that all ranks' are equally long."""
-        if self.posts_any_size:
+        if self.gathers_any_size:
             messages: list[bytes] = []
-            work = self.usage.start(len(message), self.host.all_gather_bytes, message, messages)
-            return Parcel(Pending(work, self.usage), lambda: messages)
+            work = self.stats.start(len(message), self.cpu_group.all_gather_bytes, message, messages)
+            return GatherWork(Work(work, self.stats), lambda: messages)
         if same_size:
             return self._gather_padded(message, len(message))
         lengths = [_LENGTH.unpack(raw)[0] for raw in self._gather_padded(_LENGTH.pack(len(message)), 8).wait()]
         padded = self._gather_padded(message, max(lengths))
-        return Parcel(Pending(None), lambda: [raw[:n] for raw, n in zip(padded.wait(), lengths, strict=True)])
+        return GatherWork(Work(None), lambda: [raw[:n] for raw, n in zip(padded.wait(), lengths, strict=True)])
 
-    def all_reduce(self, tensor: torch.Tensor) -> Pending:
+    def all_reduce(self, tensor: torch.Tensor) -> Work:
         """Start summing a contiguous tensor in place."""
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return self._start(real, real.nbytes, lambda group, staged: group.allreduce([staged]))
 
-    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> Pending:
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> Work:
         """Start copying one rank's values into a contiguous tensor."""
         options = dist.BroadcastOptions()
         options.rootRank = root
         size = tensor.nbytes if self.rank == root else 0
         return self._start(tensor, size, lambda group, staged: group.broadcast([staged], options))
 
-    def _share_despite_loss(self, label: str, message: bytes) -> bytes:
+    def _broadcast_despite_lost_peer(self, label: str, message: bytes) -> bytes:
         """Rank 0 needs no answer. Going on, it reaches the end of the epoch, which can then be saved."""
-        on_loss, self.usage.on_loss = self.usage.on_loss, None
+        on_peer_lost, self.stats.on_peer_lost = self.stats.on_peer_lost, None
         try:
             with contextlib.suppress(PoolEndedError):
-                self.share(label, message)
+                self.broadcast_bytes(label, message)
         finally:
-            self.usage.on_loss = on_loss
+            self.stats.on_peer_lost = on_peer_lost
         return message
 
-    def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Pending:
+    def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Work:
         if self.size == 1:
-            return Pending(None)
-        usage = self.usage
+            return Work(None)
+        stats = self.stats
         if tensor.device.type == "cpu":
-            return Pending(usage.start(size, call, self.host, tensor), usage)
-        if self.direct is not None:
-            return Pending(usage.start(size, call, self.direct, tensor), usage)
+            return Work(stats.start(size, call, self.cpu_group, tensor), stats)
+        if self.device_group is not None:
+            return Work(stats.start(size, call, self.device_group, tensor), stats)
         staged = tensor.cpu()
-        return Pending(usage.start(size, call, self.host, staged), usage, lambda: tensor.copy_(staged))
+        return Work(stats.start(size, call, self.cpu_group, staged), stats, lambda: tensor.copy_(staged))
 
-    def _gather_padded(self, message: bytes, size: int) -> Parcel:
+    def _gather_padded(self, message: bytes, size: int) -> GatherWork:
         mine = torch.frombuffer(bytearray(message.ljust(size or 1, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in range(self.size)]
-        work = self.usage.start(size, self.host.allgather, [parts], [mine])
-        return Parcel(Pending(work, self.usage), lambda: [bytes(bytes_of(part))[:size] for part in parts])
+        work = self.stats.start(size, self.cpu_group.allgather, [parts], [mine])
+        return GatherWork(Work(work, self.stats), lambda: [bytes(bytes_of(part))[:size] for part in parts])

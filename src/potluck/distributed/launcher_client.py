@@ -20,58 +20,58 @@ RUNNING, SAVES = "running", "saves"
 #: One process drives all the devices, so the others are not needed.
 ALONE = "alone"
 #: From rank 0 of a pool: training has begun, with the text RESUMABLE or why it is not; a machine only slows it.
-TRAINING, RESUMABLE, DRAG = "training", "resumable", "drag"
+TRAINING, RESUMABLE, STRAGGLER = "training", "resumable", "drag"
 #: How it can end: it failed; it failed only because another rank did; it was asked to stop; its pool starts again.
-FAILED, BEREFT, STOPPED, REGROUPING = "failed", "bereft", "stopped", "regrouping"
+FAILED, PEER_LOST, STOPPED, RESTARTING = "failed", "bereft", "stopped", "regrouping"
 SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."
 
 #: The latest that the launcher has said, by topic.
-heard: dict[str, Any] = {}
+messages: dict[str, Any] = {}
 #: In a pool, what to do when one of torch's own collectives finds a rank gone.
-on_loss: Callable[[], None] | None = None
-_line: socket.socket | None = None
+on_peer_lost: Callable[[], None] | None = None
+_connection: socket.socket | None = None
 
 
-class Regrouping(BaseException):
+class RestartRequested(BaseException):
     """Ends the script so that it can start again. It is no `Exception`, which a loop might catch and skip."""
 
 
-def hold() -> None:
-    global _line
+def connect() -> None:
+    global _connection
     port, token = os.environ.pop(VARIABLE).split(":")
-    _line = socket.create_connection(("127.0.0.1", int(port)))
-    _line.sendall(f"{token}\n".encode())
-    threading.Thread(target=_exit_when_broken, args=(_line,), name="potluck-lifeline", daemon=True).start()
+    _connection = socket.create_connection(("127.0.0.1", int(port)))
+    _connection.sendall(f"{token}\n".encode())
+    threading.Thread(target=_exit_when_broken, args=(_connection,), name="potluck-lifeline", daemon=True).start()
 
 
-def is_held() -> bool:
-    return _line is not None
+def is_connected() -> bool:
+    return _connection is not None
 
 
-def tell(kind: str, text: str = "", status: int = 1) -> None:
+def report(kind: str, text: str = "", status: int = 1) -> None:
     """Does nothing in a process that no launcher started."""
-    if _line is not None:
+    if _connection is not None:
         with contextlib.suppress(OSError):
-            _line.sendall(json.dumps([kind, text[-100_000:], status]).encode() + b"\n")
+            _connection.sendall(json.dumps([kind, text[-100_000:], status]).encode() + b"\n")
 
 
-def leave_to_regroup() -> NoReturn:
+def exit_to_restart() -> NoReturn:
     sys.stdout.flush()
-    tell(REGROUPING)
-    raise Regrouping
+    report(RESTARTING)
+    raise RestartRequested
 
 
-def _exit_when_broken(line: socket.socket) -> None:
+def _exit_when_broken(connection: socket.socket) -> None:
     with contextlib.suppress(OSError, ValueError):
         # Unbuffered: a buffer's lock, held by this thread, would hang a forked child and the interpreter's exit.
         pending = b""
-        while data := line.recv(1 << 16):
-            *messages, pending = (pending + data).split(b"\n")
-            for message in messages:
-                heard.update(json.loads(message))
-                if "say" in heard:
-                    say(heard.pop("say"))
-                if heard.pop("interrupt", False):
+        while data := connection.recv(1 << 16):
+            *lines, pending = (pending + data).split(b"\n")
+            for line in lines:
+                messages.update(json.loads(line))
+                if "say" in messages:
+                    say(messages.pop("say"))
+                if messages.pop("interrupt", False):
                     _thread.interrupt_main()
     # Such as DataLoader workers, which would take seconds to notice.
     with contextlib.suppress(psutil.Error):

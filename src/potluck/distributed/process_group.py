@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.distributed import launcher_client
-from potluck.distributed.communicator import Group
-from potluck.distributed.watchdog import END, Board, StoreBoard, Watchdog
+from potluck.distributed.communicator import Communicator
+from potluck.distributed.watchdog import END, C10dStatusStore, StatusStore, Watchdog
 from potluck.utils import network
 from potluck.utils.errors import Notes, PotluckError, say
 
@@ -27,75 +27,76 @@ _COORDINATOR_SECONDS = 300
 
 
 @dataclass
-class _Ending:
+class _DefaultGroup:
     """torch has one default group in a process, however many Runs it has, and so it has one end."""
 
-    group: Group
+    comm: Communicator
     watchdog: Watchdog
     is_ours: bool
     default: object
     owner: int = field(default_factory=os.getpid)
-    groups: list[Group] = field(default_factory=list)
-    last_words: list[Callable[[], None]] = field(default_factory=list)
+    groups: list[Communicator] = field(default_factory=list)
+    exit_hook: list[Callable[[], None]] = field(default_factory=list)
 
 
-_ending: _Ending | None = None
+_default_group: _DefaultGroup | None = None
 
 
-def connect(place: Place, device: torch.device, notes: Notes) -> Group:
-    global _ending
+def connect(info: ProcessInfo, device: torch.device, notes: Notes) -> Communicator:
+    global _default_group
     is_ours = not (dist.is_available() and dist.is_initialized())
-    if is_ours and place.world_size == 1:
-        return Group()
-    board = _open_default_group(place) if is_ours else None
+    if is_ours and info.world_size == 1:
+        return Communicator()
+    status_store = _open_default_group(info) if is_ours else None
     carries_cpu = any(name in dist.get_backend() for name in ("gloo", "potluck"))
-    group = Group(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
-    if _ending is None:
-        board = board or StoreBoard(dist.distributed_c10d._get_default_store(), group.rank)
-        _ending = _Ending(group, Watchdog(board, group.rank, group.size), is_ours, dist.group.WORLD)
-        atexit.register(meet_at_end, _ending)
-    _ending.groups.append(group)
-    backends, cards = zip(*group.meet_json("potluck.Run()", _direct_backend(place, device)), strict=True)
+    comm = Communicator(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
+    if _default_group is None:
+        status_store = status_store or C10dStatusStore(dist.distributed_c10d._get_default_store(), comm.rank)
+        _default_group = _DefaultGroup(comm, Watchdog(status_store, comm.rank, comm.size), is_ours, dist.group.WORLD)
+        atexit.register(_barrier_at_exit, _default_group)
+    _default_group.groups.append(comm)
+    backends, devices = zip(*comm.all_gather_json("potluck.Run()", _direct_backend(info, device)), strict=True)
     if len(set(backends)) == 1 and None not in backends:
-        if len(set(cards)) == len(cards):
-            group.direct = dist.new_group(backend=backends[0], timeout=_PATIENCE)
+        if len(set(devices)) == len(devices):
+            comm.device_group = dist.new_group(backend=backends[0], timeout=_PATIENCE)
         else:
             notes.once(f"some ranks share a GPU, which {backends[0]} refuses, so they all talk over Gloo.")
-    _calm_gloo()
-    return group
+    _demote_gloo_threads()
+    return comm
 
 
-def subgroup(group: Group, parts: list[list[int]]) -> Group:
+def subgroup(comm: Communicator, parts: list[list[int]]) -> Communicator:
     """The part that holds this rank. Call it on all ranks, with the same parts, which are equally large."""
     if len(parts) == 1:
-        return group
-    mine = Group()
+        return comm
+    mine = Communicator()
     for ranks in parts if len(parts[0]) > 1 else []:
         host, direct = (
-            whole and dist.new_group(ranks, _PATIENCE, dist.get_backend(whole)) for whole in (group.host, group.direct)
+            whole and dist.new_group(ranks, _PATIENCE, dist.get_backend(whole))
+            for whole in (comm.cpu_group, comm.device_group)
         )
-        if group.rank in ranks:
-            mine = Group(host)
-            mine.direct = direct
-    mine.usage = group.usage
-    if _ending is not None:
-        _ending.groups.append(mine)
-    _calm_gloo()
+        if comm.rank in ranks:
+            mine = Communicator(host)
+            mine.device_group = direct
+    mine.stats = comm.stats
+    if _default_group is not None:
+        _default_group.groups.append(mine)
+    _demote_gloo_threads()
     return mine
 
 
-def duplicate(group: Group) -> Group:
+def duplicate(comm: Communicator) -> Communicator:
     """The same ranks, for another thread: collectives match by their order. Call it on all of the run's ranks."""
-    backend = dist.get_backend(group.host) if group.posts_any_size else "gloo"
-    twin = Group(dist.new_group(timeout=_PATIENCE, backend=backend))
-    twin.usage = group.usage
-    if _ending is not None:
-        _ending.groups.append(twin)
-    _calm_gloo()
-    return twin
+    backend = dist.get_backend(comm.cpu_group) if comm.gathers_any_size else "gloo"
+    copy = Communicator(dist.new_group(timeout=_PATIENCE, backend=backend))
+    copy.stats = comm.stats
+    if _default_group is not None:
+        _default_group.groups.append(copy)
+    _demote_gloo_threads()
+    return copy
 
 
-def _calm_gloo() -> None:
+def _demote_gloo_threads() -> None:
     """Keep Gloo's socket threads from preempting others.
 
     One that wakes while a sender holds its lock spins until the sender runs again. On a busy core that is a whole time
@@ -108,35 +109,35 @@ def _calm_gloo() -> None:
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def at_clean_end(group: Group, last_words: Callable[[], None]) -> None:
+def at_clean_end(comm: Communicator, exit_hook: Callable[[], None]) -> None:
     """Have this called, on all ranks together, if they all reach the end of the script."""
-    if _ending is not None and group.size > 1:
-        _ending.last_words.append(last_words)
+    if _default_group is not None and comm.size > 1:
+        _default_group.exit_hook.append(exit_hook)
     else:
         owner = os.getpid()
-        atexit.register(lambda: last_words() if os.getpid() == owner and not _has_crashed() else None)
+        atexit.register(lambda: exit_hook() if os.getpid() == owner and not _has_crashed() else None)
 
 
-def _open_default_group(place: Place) -> Board | None:
+def _open_default_group(info: ProcessInfo) -> StatusStore | None:
     if not dist.is_available():
         raise PotluckError("this build of PyTorch has no torch.distributed. Install an official one, or use 1 device.")
-    if place.pool_port is not None:
+    if info.pool_port is not None:
         from potluck.distributed.pool.backend import join_process_group
 
-        return join_process_group(place)
-    if place.store_file is None and not launcher_client.is_held():
-        _find_coordinator(place, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        return join_process_group(info)
+    if info.store_file is None and not launcher_client.is_connected():
+        _find_coordinator(info, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     # Gloo comes first, so that the ranks can compare devices before they commit to NCCL.
-    store = dist.FileStore(place.store_file, place.world_size) if place.store_file else None
-    dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.world_size, timeout=_PATIENCE)
+    store = dist.FileStore(info.store_file, info.world_size) if info.store_file else None
+    dist.init_process_group("gloo", store=store, rank=info.rank, world_size=info.world_size, timeout=_PATIENCE)
     return None
 
 
-def _find_coordinator(place: Place, host: str, port: int) -> None:
+def _find_coordinator(info: ProcessInfo, host: str, port: int) -> None:
     """Under torchrun's or SLURM's variables. torch itself would wait in silence."""
-    notes, started = Notes(speaks=place.local_rank == 0 or place.rank == 1), time.monotonic()
+    notes, started = Notes(speaks=info.local_rank == 0 or info.rank == 1), time.monotonic()
     # torchrun's own agents have met there already.
-    while place.rank > 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    while info.rank > 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         try:
             socket.create_connection((host, port), timeout=2).close()
             break
@@ -152,9 +153,9 @@ def _find_coordinator(place: Place, host: str, port: int) -> None:
         os.environ.setdefault(network.GLOO_INTERFACE, interface)
 
 
-def _direct_backend(place: Place, device: torch.device) -> tuple[str | None, str]:
+def _direct_backend(info: ProcessInfo, device: torch.device) -> tuple[str | None, str]:
     """The backend that could carry this rank's device tensors, and which physical card it has."""
-    if device.type not in ("cuda", "xpu") or place.pool_port is not None or place.virtual:
+    if device.type not in ("cuda", "xpu") or info.pool_port is not None or info.virtual:
         return None, ""
     card = torch.get_device_module(device).get_device_properties(device)
     identity = f"{socket.gethostname()} {getattr(card, 'uuid', device.index)}"
@@ -167,32 +168,32 @@ def _has_crashed() -> bool:
     return getattr(sys, "last_value", None) is not None
 
 
-def meet_at_end(ending: _Ending) -> None:
+def _barrier_at_exit(state: _DefaultGroup) -> None:
     """Wait for the other ranks, so that one which still expects this rank is told, not left hanging."""
-    if os.getpid() != ending.owner:
+    if os.getpid() != state.owner:
         return
     try:
-        for group in ending.groups:
-            group.usage.on_loss = None
+        for comm in state.groups:
+            comm.stats.on_peer_lost = None
         if _has_crashed():
             return
         # The script may have closed the group itself.
-        if is_open := dist.is_initialized() and ending.default is dist.group.WORLD:
-            ending.group.meet(END)
-            for last_words in ending.last_words:
-                last_words()
+        if is_open := dist.is_initialized() and state.default is dist.group.WORLD:
+            state.comm.all_gather_bytes(END)
+            for exit_hook in state.exit_hook:
+                exit_hook()
     except PotluckError as error:
         # The rank that is still working reports this, with an exit status that an exit handler cannot set.
-        if not launcher_client.is_held() and ending.group.rank == 0:
+        if not launcher_client.is_connected() and state.comm.rank == 0:
             say(str(error))
         return
     finally:
-        ending.watchdog.stop()
-    ending.default = None
-    if ending.is_ours and is_open:
+        state.watchdog.stop()
+    state.default = None
+    if state.is_ours and is_open:
         dist.destroy_process_group()
     # Gloo's threads must stop before the interpreter does.
-    ending.last_words.clear()
-    for group in ending.groups:
-        group.host = group.direct = None
-    ending.groups.clear()
+    state.exit_hook.clear()
+    for comm in state.groups:
+        comm.cpu_group = comm.device_group = None
+    state.groups.clear()

@@ -18,24 +18,24 @@ class Stopped(SystemExit):
         self.message = message
 
 
-class Halt:
+class StopSignal:
     def __init__(self) -> None:
         #: The signal that reached this rank, and the one that all ranks know of; or 0.
         self.asked = 0
         self.agreed = 0
         #: The same for a pool's wish to start its workers again with other members.
-        self.regroup_asked = self.regroup_agreed = False
+        self.restart_asked = self.restart_agreed = False
         #: Under local sync: the loss of a rank will be dealt with when the step has ended; and there has been one.
-        self.can_put_off_loss = self.has_lost_a_rank = False
+        self.can_defer_peer_loss = self.has_lost_a_rank = False
 
-    def notice_regroup(self, rank: int, world_size: int) -> None:
+    def poll_restart(self, rank: int, world_size: int) -> None:
         """Rank 0 hears of it from the launcher, and tells the others with the next step."""
-        self.regroup_asked = rank == 0 and bool(launcher_client.heard.get("regroup"))
+        self.restart_asked = rank == 0 and bool(launcher_client.messages.get("regroup"))
         if world_size == 1:
-            self.regroup_agreed = self.regroup_asked
+            self.restart_agreed = self.restart_asked
 
-    def call_off_regroup(self) -> None:
-        self.regroup_agreed = self.regroup_asked = launcher_client.heard["regroup"] = False
+    def cancel_restart(self) -> None:
+        self.restart_agreed = self.restart_asked = launcher_client.messages["regroup"] = False
 
     def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
         """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""
@@ -46,11 +46,11 @@ class Halt:
 
         def handle(number: int, frame: FrameType | None) -> None:
             # A launcher passes signals on, so they may come twice. It counts them itself.
-            if self.asked and launcher_client.is_held():
+            if self.asked and launcher_client.is_connected():
                 return
             if not self.asked and is_training():
                 self.asked, self.agreed = number, number if alone else self.agreed
-                if os.getpid() == owner and not launcher_client.is_held():
+                if os.getpid() == owner and not launcher_client.is_connected():
                     os.write(2, f"potluck: {launcher_client.SAVING_NOTICE}\n".encode())
             elif callable(earlier[number]):
                 earlier[number](number, frame)
@@ -60,5 +60,5 @@ class Halt:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             earlier[number] = signal.signal(number, handle)
-        launcher_client.tell(launcher_client.SAVES)
+        launcher_client.report(launcher_client.SAVES)
         return True

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch.distributed as dist
 
 from potluck.distributed import launcher_client
-from potluck.distributed.communicator import explain_parting, name_ranks
+from potluck.distributed.communicator import describe_mismatch, name_ranks
 from potluck.utils.errors import is_users_file, say
 from potluck.utils.main_stack import main_stack
 
@@ -28,14 +28,14 @@ _GROUP = os.path.join(os.path.dirname(__file__), "communicator.py")
 _RUN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "training", "run.py")
 
 
-class Board(Protocol):
+class StatusStore(Protocol):
     def post(self, notice: bytes) -> None: ...
     def notice_of(self, rank: int) -> bytes | None: ...
     def is_receiving(self) -> bool:
         """Data is arriving, and a notice may be queued behind it."""
 
 
-class StoreBoard:
+class C10dStatusStore:
     def __init__(self, store: Any, rank: int) -> None:
         self._store = store
         self._rank = rank
@@ -51,7 +51,7 @@ class StoreBoard:
         return False
 
 
-class Stand(NamedTuple):
+class RankStatus(NamedTuple):
     #: How many collectives this rank has started.
     started: int
     #: The call that it waits in, if any.
@@ -62,8 +62,8 @@ class Stand(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, board: Board, rank: int, size: int) -> None:
-        self._board = board
+    def __init__(self, status_store: StatusStore, rank: int, size: int) -> None:
+        self._status_store = status_store
         self._rank = rank
         self._size = size
         self._stop = threading.Event()
@@ -83,38 +83,38 @@ class Watchdog:
             return
 
     def _watch(self) -> None:
-        posted: Stand | None = None
+        posted: RankStatus | None = None
         seen: tuple[Any, int] = (None, 0)
         started, since, waiting_since = -1, 0.0, 0.0
         while not self._stop.wait(_TICK_SECONDS):
             count, now = _collectives_started(), time.monotonic()
             if count != started:
                 started, since, waiting_since = count, now, now
-            mine = _stand_at(started) if now - since >= _STALL_SECONDS else None
+            mine = _status_at(started) if now - since >= _STALL_SECONDS else None
             if mine != posted:
-                self._board.post(json.dumps(posted := mine).encode())
+                self._status_store.post(json.dumps(posted := mine).encode())
             if mine is None or mine.call is None:
                 waiting_since = since if mine is None else now
                 continue
-            stands = [mine if rank == self._rank else self._stand_of(rank) for rank in range(self._size)]
-            picture = [stand and stand[:3] for stand in stands]
+            statuses = [mine if rank == self._rank else self._status_of(rank) for rank in range(self._size)]
+            picture = [status and status[:3] for status in statuses]
             seen = picture, seen[1] + 1 if picture == seen[0] else 1
             if seen[1] >= _SIGHTINGS:
-                self._judge(stands, mine, now - waiting_since)
+                self._judge(statuses, mine, now - waiting_since)
 
-    def _stand_of(self, rank: int) -> Stand | None:
-        fields = json.loads(self._board.notice_of(rank) or "null")
-        return None if fields is None else Stand(*fields)
+    def _status_of(self, rank: int) -> RankStatus | None:
+        fields = json.loads(self._status_store.notice_of(rank) or "null")
+        return None if fields is None else RankStatus(*fields)
 
-    def _judge(self, stands: list[Stand | None], mine: Stand, waited: float) -> None:
-        waiting = {rank: stand for rank, stand in enumerate(stands) if stand is not None and stand.call}
-        kinds = {stand.kind for stand in waiting.values()}
+    def _judge(self, statuses: list[RankStatus | None], mine: RankStatus, waited: float) -> None:
+        waiting = {rank: status for rank, status in enumerate(statuses) if status is not None and status.call}
+        kinds = {status.kind for status in waiting.values()}
         if len(waiting) == self._size:
-            if len(kinds) > 1 and None not in kinds and len({stand.started for stand in waiting.values()}) == 1:
-                _abort(explain_parting([(stand.call or "", stand.line) for stand in waiting.values()]))
+            if len(kinds) > 1 and None not in kinds and len({status.started for status in waiting.values()}) == 1:
+                _abort(describe_mismatch([(status.call or "", status.line) for status in waiting.values()]))
             return
         awaited = [rank for rank in range(self._size) if rank not in waiting]
-        if self._board.is_receiving() and any(stands[rank] is None for rank in awaited):
+        if self._status_store.is_receiving() and any(statuses[rank] is None for rank in awaited):
             return
         key = mine.line, tuple(awaited)
         # Rank 0 often works on alone after the others have ended, and that is no hang.
@@ -122,14 +122,14 @@ class Watchdog:
             self._next_report[key] = 3 * waited
             say(
                 f"{name_ranks(list(waiting))}: waiting for {waited:.0f} s in {mine.call} ({mine.line}) for "
-                f"{' and '.join(_whereabouts(rank, stands[rank]) for rank in awaited)}. The run goes on."
+                f"{' and '.join(_whereabouts(rank, statuses[rank]) for rank in awaited)}. The run goes on."
             )
 
 
-def _whereabouts(rank: int, stand: Stand | None) -> str:
-    if stand is None:
+def _whereabouts(rank: int, status: RankStatus | None) -> str:
+    if status is None:
         return f"rank {rank}, which does not answer (it may be suspended)"
-    return f"rank {rank}, which is at {stand.line or 'no line of the script'}"
+    return f"rank {rank}, which is at {status.line or 'no line of the script'}"
 
 
 def _collectives_started() -> int:
@@ -137,7 +137,7 @@ def _collectives_started() -> int:
     return int(world._get_sequence_number_for_group())
 
 
-def _stand_at(started: int) -> Stand:
+def _status_at(started: int) -> RankStatus:
     call = kind = None
     stack = main_stack()
     for file, _, function in stack:
@@ -145,13 +145,13 @@ def _stand_at(started: int) -> Stand:
             call, kind = "a loader's loop", "potluck"
         elif kind == "potluck" and file == _RUN:
             call = "potluck.Run()" if function == "__init__" else f"run.{function}"
-        elif kind == "potluck" and function == "meet_at_end":
+        elif kind == "potluck" and function == "_barrier_at_exit":
             call = END
         elif file == _C10D and kind != "potluck":
             # The innermost call is the one that the backend sees.
             call, kind = f"dist.{function}", kind if call else _kind_of(function)
     lines = (f"{os.path.basename(file)}:{line}" for file, line, _ in stack if is_users_file(file))
-    return Stand(started, call, kind, next(lines, ""))
+    return RankStatus(started, call, kind, next(lines, ""))
 
 
 def _kind_of(function: str) -> str | None:
@@ -163,8 +163,8 @@ def _kind_of(function: str) -> str | None:
 
 def _abort(message: str) -> None:
     """The main thread is stuck inside the backend, where no exception can reach it."""
-    if launcher_client.is_held():
-        launcher_client.tell(launcher_client.FAILED, message)
+    if launcher_client.is_connected():
+        launcher_client.report(launcher_client.FAILED, message)
     else:
         say(f"error: {message}")
     sys.stdout.flush()

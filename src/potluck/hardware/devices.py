@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.hardware import tpu
 from potluck.hardware.diagnosis.facts import Finding
 from potluck.hardware.diagnosis.probe import describe_torch
@@ -21,23 +21,23 @@ from potluck.utils.errors import Notes
 _NO_CODE_FOR_THE_CARD = ("gpu-not-in-build", "rocm-target-missing")
 
 
-def claim_device(place: Place, notes: Notes) -> torch.device:
+def claim_device(info: ProcessInfo, notes: Notes) -> torch.device:
     """This rank's device, made the current one."""
-    if not place.cpu and tpu.is_wanted():
-        return torch.device(tpu.start(place.world_size))
-    accelerator = None if place.cpu else torch.accelerator.current_accelerator(check_available=True)
+    if not info.cpu and tpu.is_wanted():
+        return torch.device(tpu.start(info.world_size))
+    accelerator = None if info.cpu else torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
-        if not place.cpu and _has_idle_gpu():
+        if not info.cpu and _has_idle_gpu():
             _say_what_is_wrong(
                 "running on the CPU.", notes, lambda f: f.severity == "error" or "driver" in f.code, True
             )
         return torch.device("cpu")
     module = torch.get_device_module(accelerator)
     count = module.device_count()
-    index = 0 if place.virtual else place.local_rank % count
+    index = 0 if info.virtual else info.local_rank % count
     if hasattr(module, "set_device"):
         module.set_device(index)
-    if accelerator.type == "cuda" and place.local_rank == 0:
+    if accelerator.type == "cuda" and info.local_rank == 0:
         _say_what_is_wrong("this will fail.", notes, lambda f: f.code in _NO_CODE_FOR_THE_CARD, asks_driver=False)
     return torch.device(accelerator.type, index)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from potluck.hardware.memory import on_the_host
+from potluck.hardware.memory import in_cpu_memory
 
 _aten = torch.ops.aten
 _PRODUCTS = {
@@ -37,7 +37,7 @@ class ProductsInFp32(TorchDispatchMode):
         if narrow not in _HALVES or not all(_can_widen(arg, func, narrow) for arg in args if isinstance(arg, Tensor)):
             return func(*args, **kwargs)
         # The fp32 copies are no part of what a memory cap stands for.
-        with torch.autocast("cpu", enabled=False), on_the_host():
+        with torch.autocast("cpu", enabled=False), in_cpu_memory():
             wide = func(*map(_widened, args), **{name: _widened(arg) for name, arg in kwargs.items()})
         if isinstance(wide, Tensor):
             return wide.to(narrow)

@@ -112,7 +112,7 @@ def count_as_on_device(tensors: Iterable[Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def on_the_host() -> Iterator[None]:
+def in_cpu_memory() -> Iterator[None]:
     """What is made inside would not be on a GPU, so a cap on the CPU does not count it."""
     mode = _cpu_cap()
     if mode is None or mode.is_paused:

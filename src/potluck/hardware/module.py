@@ -6,10 +6,10 @@ import torch
 
 
 def module_of(device: torch.device) -> Any:
-    return _Xla if device.type == "xla" else torch.get_device_module(device)
+    return _XlaModule if device.type == "xla" else torch.get_device_module(device)
 
 
-class _Xla:
+class _XlaModule:
     """torch_xla registers no such module, and its generator's state is one number."""
 
     @staticmethod

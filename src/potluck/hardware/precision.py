@@ -23,7 +23,7 @@ class DeviceFacts:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PrecisionChoice:
     precision: str
     note: str | None = None
     #: Why not what was asked for.
@@ -59,21 +59,23 @@ def _why_not_fp16(device: DeviceFacts) -> str | None:
     return None if device.kind == "rocm" or device.native_fp16 else "it has no fp16 support"
 
 
-def choose(requested: str, device: DeviceFacts) -> Choice:
+def choose(requested: str, device: DeviceFacts) -> PrecisionChoice:
     """The precision to run, with one line of explanation unless it is simply what was asked for."""
     if requested == "fp32" or requested.endswith("-forced"):
-        return Choice(requested.removesuffix("-forced"))
+        return PrecisionChoice(requested.removesuffix("-forced"))
     obstacles = {"bf16": _why_not_bf16(device), "fp16": _why_not_fp16(device)}
     best = next((precision for precision, obstacle in obstacles.items() if obstacle is None), "fp32")
     if requested == "auto":
-        return Choice(best, f"precision auto: {best} on {device.name}.")
+        return PrecisionChoice(best, f"precision auto: {best} on {device.name}.")
     obstacle = obstacles[requested]
     if obstacle is None:
-        return Choice(requested)
+        return PrecisionChoice(requested)
     if requested == "bf16" and device.kind == "cpu":
         # Emulation gives the right numbers, and a CPU is where people rehearse a GPU run.
-        return Choice("bf16", f"bf16 is emulated on {device.name}: {obstacle}. Precision auto or fp32 is faster.")
-    return Choice(
+        return PrecisionChoice(
+            "bf16", f"bf16 is emulated on {device.name}: {obstacle}. Precision auto or fp32 is faster."
+        )
+    return PrecisionChoice(
         best,
         f"running {best} instead of {requested} on {device.name}: {obstacle}. "
         f"Ask for precision auto to get the best per device, or {requested}-forced to insist.",

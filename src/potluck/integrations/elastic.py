@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from potluck.distributed import launcher_client
-from potluck.integrations.file_broadcast import lent
-from potluck.integrations.runtime import Harness
+from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils.errors import say
 
 #: A script may train several times, and each has a folder of its own.
@@ -21,64 +21,64 @@ _LOOPS = itertools.count()
 _ENDED = "ended"
 
 
-class Regrouper:
-    def __init__(self, harness: Harness, save: Callable[[Path], None]) -> None:
+class LibraryElasticCallback:
+    def __init__(self, runtime: IntegrationRuntime, save: Callable[[Path], None]) -> None:
         """`save` writes the last finished step into a folder, and calls no collective."""
         #: What `saved` gave is from the end of training, which may have come early. No step is left.
         self.had_ended = False
-        self._harness = harness
+        self._runtime = runtime
         self._save = save
-        self._folder = Path(harness.place.rescue_dir or os.devnull, f"loop{next(_LOOPS)}")
-        self._is_pool = bool(harness.place.machine)
+        self._folder = Path(runtime.info.rescue_dir or os.devnull, f"loop{next(_LOOPS)}")
+        self._is_pool = bool(runtime.info.machine)
         self._has_unsaved_steps = self._has_reported = False
         if self._is_pool:
-            harness.group.usage.on_loss = launcher_client.on_loss = self._hand_over
+            runtime.comm.stats.on_peer_lost = launcher_client.on_peer_lost = self._save_and_restart
 
     @contextlib.contextmanager
     def saved(self) -> Iterator[Path | None]:
         """What was saved before the script started again, if anything. Call it on all ranks."""
-        if not self._harness.has_regrouped:
+        if not self._runtime.has_restarted:
             yield None
             return
-        is_there = self._harness.group.rank == 0 and self._folder.is_dir()
-        with lent(self._harness.process, self._folder if is_there else None) as folder:
+        is_there = self._runtime.comm.rank == 0 and self._folder.is_dir()
+        with broadcast_files(self._runtime.process, self._folder if is_there else None) as folder:
             self.had_ended = folder is not None and Path(folder, _ENDED).exists()
             yield None if folder is None else Path(folder)
 
     def step_ended(self) -> None:
         if not self._is_pool:
             return
-        halt, group = self._harness.halt, self._harness.group
-        if group.rank == 0 and not self._has_reported:
-            launcher_client.tell(launcher_client.TRAINING, launcher_client.RESUMABLE)
+        stop_signal, comm = self._runtime.stop_signal, self._runtime.comm
+        if comm.rank == 0 and not self._has_reported:
+            launcher_client.report(launcher_client.TRAINING, launcher_client.RESUMABLE)
         self._has_unsaved_steps = self._has_reported = True
-        halt.notice_regroup(group.rank, group.size)
+        stop_signal.poll_restart(comm.rank, comm.size)
 
     @property
     def is_wanted(self) -> bool:
-        return self._harness.halt.regroup_agreed
+        return self._runtime.stop_signal.restart_agreed
 
     def leave_if_wanted(self) -> None:
         """Between steps, on all ranks."""
         if not self.is_wanted:
             return
-        self._harness.replicas.agree("a change of members", thorough=True)
-        if self._harness.process.from_rank("a change of members", self._write("with the members that it has")):
-            launcher_client.leave_to_regroup()
-        self._harness.halt.call_off_regroup()
+        self._runtime.reducer.flush("a change of members", complete=True)
+        if self._runtime.process.from_rank("a change of members", self._write("with the members that it has")):
+            launcher_client.exit_to_restart()
+        self._runtime.stop_signal.cancel_restart()
 
     def training_ended(self) -> None:
         """Saves once more, so that a later loss does not repeat this loop."""
-        self._harness.replicas.agree("the end of training", thorough=True)
+        self._runtime.reducer.flush("the end of training", complete=True)
         if self._is_pool and self._write("and would repeat this training after a loss") and self._folder.is_dir():
             (self._folder / _ENDED).touch()
 
-    def _hand_over(self) -> NoReturn:
+    def _save_and_restart(self) -> NoReturn:
         self._write("from an earlier step, or from the beginning")
-        launcher_client.leave_to_regroup()
+        launcher_client.exit_to_restart()
 
     def _write(self, or_else: str) -> bool:
-        if self._harness.group.rank > 0 or not self._has_unsaved_steps:
+        if self._runtime.comm.rank > 0 or not self._has_unsaved_steps:
             return True
         fresh = self._folder.with_suffix(".new")
         try:

@@ -7,25 +7,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from potluck.distributed.pool.paths import is_portable
-from potluck.integrations.process import Process
+from potluck.integrations.process import ProcessContext
 from potluck.utils.errors import PotluckError, printable
-from potluck.utils.transfer_bar import Transfer
+from potluck.utils.transfer_bar import TransferBar
 
 _LABEL = "fetching rank 0's checkpoint"
 _BLOCK = 4 << 20
 
 
 @contextlib.contextmanager
-def lent(process: Process, path: str | os.PathLike[str] | None) -> Iterator[str | None]:
+def broadcast_files(process: ProcessContext, path: str | os.PathLike[str] | None) -> Iterator[str | None]:
     """Where this rank finds what rank 0 calls `path`; None if rank 0 passes None. Call it on all ranks."""
-    group, place = process.group, process.place
-    is_local = group.rank == 0 and path is not None and os.path.exists(path)
-    files = _listing(Path(path)) if is_local and path is not None and place.spans_machines else None
-    name, files = group.meet_json(_LABEL, [None if path is None else os.fspath(path), files])[0]
+    comm, info = process.comm, process.info
+    is_local = comm.rank == 0 and path is not None and os.path.exists(path)
+    files = _listing(Path(path)) if is_local and path is not None and info.spans_machines else None
+    name, files = comm.all_gather_json(_LABEL, [None if path is None else os.fspath(path), files])[0]
     if files is None:
         yield name
         return
-    if place.rank == place.local_rank:
+    if info.rank == info.local_rank:
         _carry(process, Path(name).absolute().parent, files, writes=False)
         yield name
         return
@@ -45,15 +45,15 @@ def _listing(path: Path) -> list[tuple[str, int]]:
     return [(name, size) for name, size in names if "/." not in name]
 
 
-def _carry(process: Process, folder: Path, files: list[tuple[str, int]], writes: bool) -> None:
-    group = process.group
-    with Transfer(_LABEL, sum(size for _, size in files), shows=writes and process.place.local_rank == 0) as transfer:
+def _carry(process: ProcessContext, folder: Path, files: list[tuple[str, int]], writes: bool) -> None:
+    comm = process.comm
+    with TransferBar(_LABEL, sum(size for _, size in files), shows=writes and process.info.local_rank == 0) as transfer:
         for name, size in files:
             if writes:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with open(folder / name if writes or group.rank == 0 else os.devnull, "wb" if writes else "rb") as file:
+            with open(folder / name if writes or comm.rank == 0 else os.devnull, "wb" if writes else "rb") as file:
                 for _ in range(0, size, _BLOCK):
-                    block = group.share(_LABEL, file.read(_BLOCK) if group.rank == 0 else b"")
+                    block = comm.broadcast_bytes(_LABEL, file.read(_BLOCK) if comm.rank == 0 else b"")
                     if writes:
                         file.write(block)
                     transfer.advance(len(block))

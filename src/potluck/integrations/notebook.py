@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from potluck.config import settings
 from potluck.integrations import packed_function
 from potluck.launcher import fetch, pooled
-from potluck.launcher.hosting import host_pool, plan_venue
+from potluck.launcher.hosting import host_pool, plan_endpoint
 from potluck.launcher.job import Job, plan_job
 from potluck.launcher.join import join_pool, read_invite
 from potluck.launcher.local import run_locally
@@ -63,13 +63,15 @@ def host(
     The arguments are the options of `potluck host`. With `share_files`, whoever has the invite can fetch the
     function, its arguments and the variables that it uses.
     """
-    venue = plan_venue(listen, relay, public_url, tunnel, None if invite_file is None else Path(invite_file), wait)
+    endpoint = plan_endpoint(
+        listen, relay, public_url, tunnel, None if invite_file is None else Path(invite_file), wait
+    )
     settings.whole_number("machines", machines)
     if "link" in options:
         raise SettingError("link stands in for a network between virtual devices. Use it with potluck.launch.")
     with _workspace() as folder:
         job = _plan(packed_function.pack(function, args, folder / "code"), [], options, cpu, folder)
-        _run(lambda: host_pool(job, venue, machines, share_files))
+        _run(lambda: host_pool(job, endpoint, machines, share_files))
         return packed_function.unpack(folder / "result")
 
 

@@ -9,48 +9,52 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from potluck.config.process_info import CHECK_VARIABLE, Place, find_place
+from potluck.config.process_info import CHECK_VARIABLE, ProcessInfo, find_process_info
 from potluck.distributed import launcher_client
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.distributed.process_group import connect
 from potluck.hardware.devices import claim_device
 from potluck.utils import wire
 from potluck.utils.errors import Notes, PotluckError
 
 if TYPE_CHECKING:
-    from potluck.training.runtime import Assembly
+    from potluck.training.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Process:
-    place: Place
+class ProcessContext:
+    info: ProcessInfo
     device: torch.device
-    group: Group
+    comm: Communicator
     notes: Notes
-    harness: "Assembly | None" = None
+    runtime: "Runtime | None" = None
 
-    def everyones(self, label: str, value: Any) -> list[Any]:
-        if self.group.size == 1:
+    def all_values(self, label: str, value: Any) -> list[Any]:
+        if self.comm.size == 1:
             return [value]
-        return [self._decode(raw) for raw in self.group.meet(label, self._encode(value))]
+        return [self._decode(raw) for raw in self.comm.all_gather_bytes(label, self._encode(value))]
 
     def from_rank(self, label: str, value: Any, source: int = 0) -> Any:
-        is_source = self.group.rank == source
-        if self.group.size == 1:
+        is_source = self.comm.rank == source
+        if self.comm.size == 1:
             return value
         message = self._encode(value) if is_source else b""
-        raw = self.group.share(label, message) if source == 0 else self.group.meet(label, message)[source]
+        raw = (
+            self.comm.broadcast_bytes(label, message)
+            if source == 0
+            else self.comm.all_gather_bytes(label, message)[source]
+        )
         return value if is_source else self._decode(raw)
 
     def _encode(self, value: Any) -> bytes:
         """A pool's machines never unpickle what another sends, so there only plain values and tensors travel."""
-        if self.place.machine:
+        if self.info.machine:
             return wire.encode(value)
         torch.save(value, buffer := io.BytesIO(), pickle_protocol=pickle.DEFAULT_PROTOCOL)
         return buffer.getvalue()
 
     def _decode(self, raw: bytes) -> Any:
-        if self.place.machine:
+        if self.info.machine:
             return wire.decode(raw)
         return torch.load(io.BytesIO(raw), self._restore, weights_only=False)
 
@@ -59,12 +63,12 @@ class Process:
         return storage if "cpu" in (location, self.device.type) else storage.to(device=self.device)
 
 
-_current: Process | None = None
+_current: ProcessContext | None = None
 
 
-def place_of_this_process(cpu: bool) -> Place:
-    place = find_place()
-    return dataclasses.replace(place, cpu=place.cpu or cpu)
+def this_process_info(cpu: bool) -> ProcessInfo:
+    info = find_process_info()
+    return dataclasses.replace(info, cpu=info.cpu or cpu)
 
 
 def refuse_a_check() -> None:
@@ -76,22 +80,22 @@ def refuse_a_check() -> None:
         )
 
 
-def current(cpu: bool = False) -> Process:
+def current(cpu: bool = False) -> ProcessContext:
     """The first call connects, so all ranks must make it."""
     if _current is not None:
         return _current
-    launcher_client.tell(launcher_client.RUNNING)
-    place = place_of_this_process(cpu)
-    notes = Notes(speaks=place.local_rank == 0)
-    device = claim_device(place, notes)
-    return make_current(Process(place, device, connect(place, device, notes), notes))
+    launcher_client.report(launcher_client.RUNNING)
+    info = this_process_info(cpu)
+    notes = Notes(speaks=info.local_rank == 0)
+    device = claim_device(info, notes)
+    return make_current(ProcessContext(info, device, connect(info, device, notes), notes))
 
 
-def has_harness() -> bool:
-    return _current is not None and _current.harness is not None
+def has_runtime() -> bool:
+    return _current is not None and _current.runtime is not None
 
 
-def make_current(process: Process) -> Process:
+def make_current(process: ProcessContext) -> ProcessContext:
     global _current
     _current = process
     return process

@@ -12,17 +12,17 @@ from torch.optim import Optimizer
 from potluck.config.settings import Settings
 from potluck.distributed import launcher_client
 from potluck.hardware import placement
-from potluck.integrations.process import Process, make_current, place_of_this_process, refuse_a_check
+from potluck.integrations.process import ProcessContext, make_current, refuse_a_check, this_process_info
 from potluck.parallel import consistency
-from potluck.training.ddp_backward import Averager
-from potluck.training.runtime import Assembly
+from potluck.training.ddp_backward import DDPStyleBackward
+from potluck.training.runtime import Runtime
 from potluck.utils.errors import SettingError
 
 _NEED_RUN = ("micro_batches", "offload_optimizer", "fused_loss")
 
 
 @dataclass(frozen=True)
-class Library:
+class LibraryProfile:
     name: str
     #: For each of Potluck's settings that this library handles itself, what to use there.
     instead: Mapping[str, str]
@@ -32,54 +32,54 @@ class Library:
     shows_gradients: bool = True
 
 
-class Harness(Assembly):
-    def __init__(self, library: Library, asked: Mapping[str, Any], cpu: bool = False) -> None:
+class IntegrationRuntime(Runtime):
+    def __init__(self, library: LibraryProfile, asked: Mapping[str, Any], cpu: bool = False) -> None:
         refuse_a_check()
         self._library, self._has_begun = library, False
-        place = place_of_this_process(cpu or not library.shows_gradients)
-        if place.shares is None and not library.follows_speed:
-            place = dataclasses.replace(place, shares=[1.0] * place.world_size)
+        info = this_process_info(cpu or not library.shows_gradients)
+        if info.shares is None and not library.follows_speed:
+            info = dataclasses.replace(info, shares=[1.0] * info.world_size)
         # These libraries leave each rank its own random numbers.
         generator = torch.get_rng_state()
-        super().__init__(asked, {}, place if library.shows_gradients else dataclasses.replace(place, memory=None))
+        super().__init__(asked, {}, info if library.shows_gradients else dataclasses.replace(info, memory=None))
         torch.set_rng_state(generator)
         if self.device.type == "xla":
             raise SettingError(f"{library.name} does not run on TPUs. Use potluck.Run there, or pass --cpu.")
-        self.averager = Averager(self)
-        self.process = make_current(Process(self.place, self.device, self.group, self.notes, self))
+        self.ddp = DDPStyleBackward(self)
+        self.process = make_current(ProcessContext(self.info, self.device, self.comm, self.notes, self))
 
     def add_model(self, model: nn.Module) -> None:
         self.preparer.prepare([model], None, None)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        if not any(optimizer is known for known in self.replicas.optimizers):
-            consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self.group)
-            self.replicas.optimizers.append(optimizer)
+        if not any(optimizer is known for known in self.reducer.optimizers):
+            consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self.comm)
+            self.reducer.optimizers.append(optimizer)
             self.adopt_new_parameters()
             placement.move_state(optimizer)
 
     def adopt_new_parameters(self) -> None:
         """Those that are in an optimizer and in no model."""
-        groups = (group for optimizer in self.replicas.optimizers for group in optimizer.param_groups)
-        if new := [p for group in groups for p in group["params"] if not self.replicas.knows(p)]:
+        groups = (group for optimizer in self.reducer.optimizers for group in optimizer.param_groups)
+        if new := [p for group in groups for p in group["params"] if not self.reducer.knows(p)]:
             self.preparer.add_loose_parameters(new)
 
     def forget_models(self) -> None:
-        self.replicas.agree_if_apart("letting go of a model")
-        self.replicas.forget()
-        self.belongings.forget()
+        self.reducer.flush_if_diverged("letting go of a model")
+        self.reducer.forget()
+        self.states.forget()
         self.micro_batches.models.clear()
 
     def say_it_cannot_resume(self, why: str) -> None:
         """Tells a pool's host that training has begun, and what to say if the members change."""
-        if self.place.machine and self.group.rank == 0 and not self._has_begun:
+        if self.info.machine and self.comm.rank == 0 and not self._has_begun:
             self._has_begun = True
-            launcher_client.tell(launcher_client.TRAINING, why)
+            launcher_client.report(launcher_client.TRAINING, why)
 
     def part_of_the_batch(self) -> float:
         """This rank's, of 1."""
-        share = self.cursor.share
-        return 1 / self.group.size if share is None else share.part
+        share = self.loop_tracker.share
+        return 1 / self.comm.size if share is None else share.part
 
     def _settle(self, settings: Settings) -> Settings:
         library = self._library
@@ -103,5 +103,5 @@ class Harness(Assembly):
             changes |= {"sync": "local", "precision": None}
         return dataclasses.replace(settings, **changes)
 
-    def _guard_the_work(self, is_guest: bool) -> None:
+    def _add_checkpoint_callbacks(self, is_joiner: bool) -> None:
         """Checkpoints are the library's own."""

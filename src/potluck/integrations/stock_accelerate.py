@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from potluck.config import settings
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.distributed import launcher_client
 from potluck.hardware import memory
 from potluck.hardware.devices import claim_device, describe
@@ -50,14 +50,14 @@ def _steer_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
         if state._shared_state:
             plain(self, cpu, **options)
             return
-        launcher_client.tell(launcher_client.RUNNING)
-        place = process.place_of_this_process(cpu)
-        device = claim_device(place, Notes(speaks=False))
-        variables = {"ACCELERATE_TORCH_DEVICE": str(device), "LOCAL_RANK": str(place.local_rank)}
-        if place.world_size == 1 and torch.accelerator.device_count() == int(device.type != "cpu"):
+        launcher_client.report(launcher_client.RUNNING)
+        info = process.this_process_info(cpu)
+        device = claim_device(info, Notes(speaks=False))
+        variables = {"ACCELERATE_TORCH_DEVICE": str(device), "LOCAL_RANK": str(info.local_rank)}
+        if info.world_size == 1 and torch.accelerator.device_count() == int(device.type != "cpu"):
             # Nothing to choose, and this variable would have it open a group of one.
             variables["LOCAL_RANK"] = "-1"
-        elif _needs_our_group(place, device):
+        elif _needs_our_group(info, device):
             if not dist.is_initialized():
                 process.current(cpu)
             options.pop("backend", None)
@@ -79,10 +79,10 @@ def _steer_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
     state.__init__ = start
 
 
-def _needs_our_group(place: Place, device: torch.device) -> bool:
+def _needs_our_group(info: ProcessInfo, device: torch.device) -> bool:
     """Separate GPUs are left to Accelerate and NCCL."""
     has_nccl = device.type != "cuda" or dist.is_nccl_available()
-    return device.type in ("cpu", "mps") or place.virtual or place.pool_port is not None or not has_nccl
+    return device.type in ("cpu", "mps") or info.virtual or info.pool_port is not None or not has_nccl
 
 
 def _steer_settings(state: Any, partial: Any) -> None:
@@ -90,12 +90,12 @@ def _steer_settings(state: Any, partial: Any) -> None:
 
     @functools.wraps(plain)
     def start(self: Any, mixed_precision: str | None = None, cpu: bool = False, *args: Any, **options: Any) -> None:
-        if not options.get("_from_accelerator") and process.has_harness() and not state._shared_state:
+        if not options.get("_from_accelerator") and process.has_runtime() and not state._shared_state:
             # It would demand one of its own Accelerators first, where the script has made Potluck's.
             vars(self).update(vars(partial(cpu)))
             return
-        if options.get("_from_accelerator") and launcher_client.is_held():
-            mixed_precision = _apply_settings(process.place_of_this_process(cpu), mixed_precision)
+        if options.get("_from_accelerator") and launcher_client.is_connected():
+            mixed_precision = _apply_settings(process.this_process_info(cpu), mixed_precision)
         plain(self, mixed_precision, cpu, *args, **options)
 
     state.__init__ = start
@@ -106,24 +106,24 @@ def _notes(speaks: bool) -> Notes:
     return Notes(speaks)
 
 
-def _apply_settings(place: Place, in_code: str | None) -> str | None:
+def _apply_settings(info: ProcessInfo, in_code: str | None) -> str | None:
     """The precision to run. What only Potluck's own loop can do gets a note."""
     process.refuse_a_check()
-    notes = _notes(place.local_rank == 0)
-    device = claim_device(place, notes)
-    given = place.command_line.items()
+    notes = _notes(info.local_rank == 0)
+    device = claim_device(info, notes)
+    given = info.command_line.items()
     unmet = [key for key, value in given if key != "precision" and value and value != _IN_FORCE_ANYWAY.get(key)]
-    unmet += ["shares"] * (place.shares is not None) + ["speeds"] * (place.speed < 1)
+    unmet += ["shares"] * (info.shares is not None) + ["speeds"] * (info.speed < 1)
     if unmet:
         notes.once(f"Accelerate runs this loop, so {', '.join(map(settings.as_flag, unmet))} has no effect. {_FIX}")
-    if place.pool_port is not None:
+    if info.pool_port is not None:
         notes.once(f"Accelerate runs this loop, and sends whole gradients. To compress them: {_FIX}")
-    if place.machine and place.rank == 0:
-        launcher_client.tell(launcher_client.TRAINING, _CANNOT_RESUME)
-    if place.memory is not None:
-        memory.cap(device, place.memory, notes)
+    if info.machine and info.rank == 0:
+        launcher_client.report(launcher_client.TRAINING, _CANNOT_RESUME)
+    if info.memory is not None:
+        memory.cap(device, info.memory, notes)
     in_code = None if in_code == "no" else in_code
-    requested = place.command_line.get("precision") or in_code or settings.read_file().get("precision")
+    requested = info.command_line.get("precision") or in_code or settings.read_file().get("precision")
     if requested not in settings.PRECISIONS:
         return in_code
     choice = choose(requested, describe(device))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.training.report.metric_logger import PendingMeans
 
 
@@ -21,22 +21,24 @@ class _Line(NamedTuple):
 
 
 class LateLogs:
-    def __init__(self, trainer: Any, harness: Harness) -> None:
+    def __init__(self, trainer: Any, runtime: IntegrationRuntime) -> None:
         self._trainer = trainer
-        self._harness = harness
+        self._runtime = runtime
         self._lines: deque[_Line] = deque()
 
     def step_ended(self, loss: Tensor, norm: Any, start_time: float, learning_rate: float | None) -> None:
         """Takes over this step's line, unless the ranks are about to meet anyway."""
-        trainer, replicas = self._trainer, self._harness.replicas
+        trainer, reducer = self._trainer, self._runtime.reducer
         control, state = trainer.control, trainer.state
-        meets = control.should_evaluate or control.should_save or control.should_training_stop or not replicas.is_apart
+        meets = (
+            control.should_evaluate or control.should_save or control.should_training_stop or not reducer.has_diverged
+        )
         if control.should_log and not meets and (steps := state.global_step - trainer._globalstep_last_logged) > 0:
             numbers = {"loss": loss.item(), "flos": float(trainer.current_flos)}
-            means = PendingMeans(self._harness.group, "Trainer's log", [(numbers, 1.0)])
+            means = PendingMeans(self._runtime.comm, "Trainer's log", [(numbers, 1.0)])
             others = {} if norm is None else {"grad_norm": float(norm)}
             others["learning_rate"] = trainer._get_learning_rate() if learning_rate is None else learning_rate
-            due = state.global_step + replicas.lead
+            due = state.global_step + reducer.lead
             self._lines.append(_Line(due, state.global_step, state.epoch, steps, means, others, start_time))
             loss.zero_()
             control.should_log, trainer.current_flos, trainer._globalstep_last_logged = False, 0, state.global_step
@@ -48,7 +50,7 @@ class LateLogs:
             line = self._lines.popleft()
             (means,) = line.means.wait()
             trainer._total_loss_scalar += means["loss"]
-            state.total_flos += means["flos"] * self._harness.group.size
+            state.total_flos += means["flos"] * self._runtime.comm.size
             now = state.global_step, state.epoch, trainer.control.should_log
             state.global_step, state.epoch = line.step, line.epoch
             try:

@@ -24,11 +24,11 @@ from potluck.data.shares import Share
 from potluck.integrations import stock_accelerate
 from potluck.integrations.accelerate import absent
 from potluck.integrations.accelerate.accelerator import Accelerator
-from potluck.integrations.accelerate.loader import TurnLoader, skip_first_batches
+from potluck.integrations.accelerate.loader import AccelerateLoader, skip_first_batches
 from potluck.integrations.accelerate.options import DataLoaderConfiguration, GradientAccumulationPlugin
-from potluck.integrations.elastic import Regrouper
-from potluck.integrations.file_broadcast import lent
-from potluck.integrations.runtime import Library
+from potluck.integrations.elastic import LibraryElasticCallback
+from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.runtime import LibraryProfile
 from potluck.integrations.trainer_logs import LateLogs
 from potluck.parallel import consistency
 from potluck.utils.errors import PotluckError, SettingError
@@ -45,7 +45,7 @@ stock_accelerate.steer(accelerate.state)
 
 
 class _Accelerator(Accelerator):
-    _LIBRARY = Library(
+    _LIBRARY = LibraryProfile(
         "potluck.transformers",
         {
             "accumulate": "gradient_accumulation_steps in TrainingArguments",
@@ -91,10 +91,10 @@ class Trainer(transformers.Trainer):
             gradient_accumulation_plugin=GradientAccumulationPlugin(**{**accumulation, "num_steps": 1}),
             dynamo_backend=args.torch_compile_backend,
         )
-        self._harness = self.accelerator._harness
-        if args.world_size != self._harness.group.size:
+        self._runtime = self.accelerator._runtime
+        if args.world_size != self._runtime.comm.size:
             raise PotluckError(
-                f"TrainingArguments sees {args.world_size} of the run's {self._harness.group.size} ranks. "
+                f"TrainingArguments sees {args.world_size} of the run's {self._runtime.comm.size} ranks. "
                 "Import potluck.transformers before making it."
             )
         # Trainer would otherwise spread each batch over all the GPUs that it sees.
@@ -104,33 +104,35 @@ class Trainer(transformers.Trainer):
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False
         #: For each batch of the step under way: its share, its part of the loss, and what to divide its sum by.
         self._coming: deque[tuple[Share | None, float, Any]] = deque()
-        self._first_ranks = self._harness.group.size
-        self._regrouper: Regrouper | None = None
-        self._late_logs = LateLogs(self, self._harness)
+        self._first_ranks = self._runtime.comm.size
+        self._elastic: LibraryElasticCallback | None = None
+        self._late_logs = LateLogs(self, self._runtime)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        harness = self._harness
-        self._regrouper = regrouper = Regrouper(harness, self._save_alone)
-        self.add_callback(between_steps := _BetweenSteps(regrouper))
+        runtime = self._runtime
+        self._elastic = elastic = LibraryElasticCallback(runtime, self._save_alone)
+        self.add_callback(between_steps := _BetweenSteps(elastic))
         with contextlib.ExitStack() as stack:
             stack.callback(self.remove_callback, between_steps)
-            if (rescued := stack.enter_context(regrouper.saved())) is not None:
+            if (rescued := stack.enter_context(elastic.saved())) is not None:
                 folder: str | None = str(rescued)
                 self._first_ranks = json.loads((rescued / _RANKS).read_text())
                 state = json.loads((rescued / _STATE).read_text())
                 # The script may derive its batch size from the number of ranks, which has changed.
                 self._train_batch_size = state["train_batch_size"]
-                harness.notes.once(f"going on from step {state['global_step']}.")
+                runtime.notes.once(f"going on from step {state['global_step']}.")
             else:
-                folder = stack.enter_context(lent(harness.process, self._to_resume_from(resume_from_checkpoint)))
-                self._first_ranks = harness.group.size
+                folder = stack.enter_context(
+                    broadcast_files(runtime.process, self._to_resume_from(resume_from_checkpoint))
+                )
+                self._first_ranks = runtime.comm.size
             output = super().train(folder, *args, **kwargs)
-        if self.args.load_best_model_at_end and harness.place.spans_machines:
-            consistency.copy_from_main([*self.model.parameters(), *self.model.buffers()], harness.group)
+        if self.args.load_best_model_at_end and runtime.info.spans_machines:
+            consistency.copy_from_main([*self.model.parameters(), *self.model.buffers()], runtime.comm)
         return output
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        if isinstance(dataloader, TurnLoader):
+        if isinstance(dataloader, AccelerateLoader):
             dataloader.is_for_training = True
             dataloader.keep_global_batch_of(self._first_ranks)
         return super().set_initial_training_values(args, dataloader)
@@ -139,24 +141,24 @@ class Trainer(transformers.Trainer):
         return skip_first_batches(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        harness, shares = self._harness, []
-        harness.planned_steps = self.state.max_steps
-        if self._regrouper is not None and self._regrouper.is_wanted:
+        runtime, shares = self._runtime, []
+        runtime.planned_steps = self.state.max_steps
+        if self._elastic is not None and self._elastic.is_wanted:
             self._late_logs.write()
-            self._regrouper.leave_if_wanted()
+            self._elastic.leave_if_wanted()
 
         def noting_shares() -> Iterator[Any]:
             for batch in epoch_iterator:
-                shares.append(harness.cursor.share)
+                shares.append(runtime.loop_tracker.share)
                 yield batch
 
         batches, count = super().get_batch_samples(noting_shares(), num_batches, device)
-        parts = [1 / harness.group.size if share is None else share.part for share in shares]
+        parts = [1 / runtime.comm.size if share is None else share.part for share in shares]
         counts = [count] * len(batches)
-        if count is not None and harness.group.size > 1 and not harness.replicas.steps_apart:
+        if count is not None and runtime.comm.size > 1 and not runtime.reducer.steps_apart:
             pairs = zip(batches, parts, strict=True)
             own = [int(self._get_num_items_in_batch([batch], device)) if part else 0 for batch, part in pairs]
-            totals = [sum(column) for column in zip(*harness.group.meet_json("counting labels", own), strict=True)]
+            totals = [sum(column) for column in zip(*runtime.comm.all_gather_json("counting labels", own), strict=True)]
             parts = [mine / max(total, 1) for mine, total in zip(own, totals, strict=True)]
             # Right whether the model divides its sum by this, or ignores it and takes its own mean.
             counts = [sum(totals) * part or 1 for part in parts]
@@ -166,16 +168,16 @@ class Trainer(transformers.Trainer):
         return batches, count
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        harness = self._harness
+        runtime = self._runtime
         share, part, count = self._coming.popleft() if self._coming else (None, None, num_items_in_batch)
-        if share is not None and (loop := harness.cursor.latest()) is not None:
+        if share is not None and (loop := runtime.loop_tracker.latest()) is not None:
             # Trainer draws a step's batches before it trains on the first.
             loop.share = share
-        part = harness.part_of_the_batch() if part is None else part
+        part = runtime.part_of_the_batch() if part is None else part
         with self.accelerator.counting_for(part), self._counting_own_labels():
             loss: Tensor = super().training_step(model, inputs, count)
         # The log shows the ranks' plain mean of this.
-        return loss * (part * harness.group.size) if part else torch.zeros_like(loss)
+        return loss * (part * runtime.comm.size) if part else torch.zeros_like(loss)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         with self._counting_own_labels():
@@ -194,7 +196,7 @@ class Trainer(transformers.Trainer):
             self.args.average_tokens_across_devices = earlier
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self._regrouper is not None and self._regrouper.had_ended:
+        if self._elastic is not None and self._elastic.had_ended:
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
@@ -205,23 +207,23 @@ class Trainer(transformers.Trainer):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._harness.replicas.agree_if_apart("a checkpoint")
+        self._runtime.reducer.flush_if_diverged("a checkpoint")
         super()._save_checkpoint(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._late_logs.write()
         # Before the best model is loaded, or a late change would be merged into it.
-        self._harness.replicas.agree("the end of training", thorough=True)
+        self._runtime.reducer.flush("the end of training", complete=True)
         return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
         """Only rank 0's machine has the files. `train` then sends the weights."""
-        if self._harness.place.rank == self._harness.place.local_rank:
+        if self._runtime.info.rank == self._runtime.info.local_rank:
             super()._load_best_model()
 
     def _to_resume_from(self, wanted: Any) -> str | None:
         """Rank 0's answer. Trainer itself would take the newest folder, even if a crash left it half written."""
-        if wanted is not True or self._harness.group.rank > 0:
+        if wanted is not True or self._runtime.comm.rank > 0:
             return os.fspath(wanted) if wanted and wanted is not True else None
         folders = [path.parent for path in Path(self.args.output_dir).glob(f"checkpoint-*/{_STATE}") if _is_json(path)]
         numbered = {int(step): path for path in folders if (step := path.name.rpartition("-")[2]).isdecimal()}
@@ -246,14 +248,14 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
 
 
 class _BetweenSteps(transformers.TrainerCallback):
-    def __init__(self, regrouper: Regrouper) -> None:
-        self._regrouper = regrouper
+    def __init__(self, elastic: LibraryElasticCallback) -> None:
+        self._elastic = elastic
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._regrouper.step_ended()
+        self._elastic.step_ended()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._regrouper.training_ended()
+        self._elastic.training_ended()
 
 
 def _is_json(path: Path) -> bool:

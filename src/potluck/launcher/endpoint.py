@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from potluck.distributed.pool.acceptor import Door
+from potluck.distributed.pool.acceptor import Acceptor
 from potluck.distributed.pool.identity import HostIdentity
 from potluck.distributed.pool.invite import Invite
 from potluck.distributed.pool.link import Link
@@ -14,7 +14,7 @@ from potluck.launcher.tunnel import open_tunnel
 
 
 @dataclass(frozen=True)
-class Venue:
+class Endpoint:
     listen: tuple[str, int] | None = None
     relay: str | None = None
     #: What joiners dial, when that is not the address listened on.
@@ -25,20 +25,20 @@ class Venue:
 
 
 @contextlib.asynccontextmanager
-async def open_venue(
-    venue: Venue, admit: Callable[[Link, dict[str, Any]], Awaitable[None]], in_doubt: Callable[[], bool]
+async def open_endpoint(
+    endpoint: Endpoint, admit: Callable[[Link, dict[str, Any]], Awaitable[None]], in_doubt: Callable[[], bool]
 ) -> AsyncIterator[Invite]:
     """`in_doubt` says whether a member has fallen silent, which may be the fault of this machine's own line."""
-    identity = HostIdentity.for_file(venue.invite_file)
-    door = Door(identity, admit)
+    identity = HostIdentity.for_file(endpoint.invite_file)
+    acceptor = Acceptor(identity, admit)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(door.close)
-        url = venue.relay if venue.listen is None else await door.listen(*venue.listen)
+        stack.push_async_callback(acceptor.close)
+        url = endpoint.relay if endpoint.listen is None else await acceptor.listen(*endpoint.listen)
         assert url is not None
-        public_url = await stack.enter_async_context(open_tunnel(url)) if venue.tunnel else venue.public_url
+        public_url = await stack.enter_async_context(open_tunnel(url)) if endpoint.tunnel else endpoint.public_url
         invite = identity.invite(public_url or url)
-        if venue.invite_file is not None:
-            identity.write(venue.invite_file, invite.url)
-        if venue.listen is None:
-            await door.wait_at_relay(identity.invite(url), venue.patience, in_doubt)
+        if endpoint.invite_file is not None:
+            identity.write(endpoint.invite_file, invite.url)
+        if endpoint.listen is None:
+            await acceptor.wait_at_relay(identity.invite(url), endpoint.patience, in_doubt)
         yield invite

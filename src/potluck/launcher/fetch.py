@@ -26,7 +26,7 @@ from potluck.launcher import pooled
 from potluck.launcher.shared_files import MOST_BYTES, MOST_FILES
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError, as_size, printable, say
-from potluck.utils.transfer_bar import Transfer
+from potluck.utils.transfer_bar import TransferBar
 
 _MOST_LISTING_BYTES = 4 << 20
 _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.-]*(==[\w.!]+)?")
@@ -146,7 +146,7 @@ async def fetch_files(invite: Invite, patience: float, listing: Listing, folder:
                 pass
             for number in wanted:
                 channel.send(control(file=number))
-            with Transfer("fetching the host's files", size) as transfer:
+            with TransferBar("fetching the host's files", size) as transfer:
                 for number in wanted:
                     await _fetch_one(channel, targets[number], listing.files[number], transfer)
     except OSError as error:
@@ -164,7 +164,7 @@ def _holds(path: Path, checksum: str) -> bool:
     return path.is_file() and checksum_of(path) == checksum
 
 
-async def _fetch_one(channel: Channel, path: Path, entry: tuple[str, int, str], transfer: Transfer) -> None:
+async def _fetch_one(channel: Channel, path: Path, entry: tuple[str, int, str], transfer: TransferBar) -> None:
     name, size, checksum = entry
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".potluck-")

@@ -10,28 +10,28 @@ from typing import Any
 from potluck.distributed import launcher_client
 from potluck.distributed.pool.switch import Switch
 from potluck.launcher.job import Job
-from potluck.launcher.members import Guest
+from potluck.launcher.members import Member
 from potluck.launcher.supervisor import Supervisor
 
 _NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in run.epochs(n)` around its loop."
 
 
 class Generation:
-    def __init__(self, number: int, job: Job, crew: list[Guest], on_report: Callable[[str, int], None]) -> None:
+    def __init__(self, number: int, job: Job, members: list[Member], on_report: Callable[[str, int], None]) -> None:
         self.number = number
-        self.ranks: dict[Guest, range] = {}
+        self.ranks: dict[Member, range] = {}
         self.world_size = job.ranks
-        for guest in crew:
-            self.ranks[guest] = range(self.world_size, self.world_size + guest.size)
-            self.world_size += guest.size
+        for member in members:
+            self.ranks[member] = range(self.world_size, self.world_size + member.size)
+            self.world_size += member.size
         #: Machines that have not trained in this pool yet. If the start fails, they are the likely cause.
-        self.newcomers = [guest for guest in crew if number and not guest.has_trained]
-        self.working = set(crew)
+        self.newcomers = [member for member in members if number and not member.has_trained]
+        self.working = set(members)
         #: Rank 0 has made a step; and its loop could go on from a saved one.
         self.is_training = self.can_resume = False
         self.why_not = _NEEDS_EPOCHS
         self.is_broken = False
-        self.switch = Switch(range(job.ranks), {guest.channel: ranks for guest, ranks in self.ranks.items()})
+        self.switch = Switch(range(job.ranks), {member.channel: ranks for member, ranks in self.ranks.items()})
         self.supervisor: Supervisor | None = None
         self._job = job
         self._on_report = on_report
@@ -39,12 +39,12 @@ class Generation:
     async def run(self, name: str, rescue_dir: str) -> None:
         """Returns when the host's workers have finished the script."""
         job = self._job
-        terms: dict[str, Any] = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
-        for guest, ranks in self.ranks.items():
-            guest.tell(start=True, first_rank=ranks.start, name=guest.name, command_line=job.command_line, **terms)
-        door: dict[str, Any] = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
-        places = job.places(0, machine=name, rescue_dir=rescue_dir, **door, **terms)
-        self.supervisor = Supervisor(job, places, on_report=self._hear)
+        layout: dict[str, Any] = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
+        for member, ranks in self.ranks.items():
+            member.tell(start=True, first_rank=ranks.start, name=member.name, command_line=job.command_line, **layout)
+        switch_address: dict[str, Any] = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
+        infos = job.process_infos(0, machine=name, rescue_dir=rescue_dir, **switch_address, **layout)
+        self.supervisor = Supervisor(job, infos, on_report=self._hear)
         reporting = asyncio.create_task(self._report_links(self.supervisor))
         try:
             await self.supervisor.run()
@@ -57,34 +57,38 @@ class Generation:
         if not self.is_broken:
             self.is_broken = True
             self.switch.cut()
-            for guest in self.ranks:
-                guest.tell(stop=True)
+            for member in self.ranks:
+                member.tell(stop=True)
 
-    def suspects(self, failure: str, reporter: Guest | None) -> list[Guest]:
+    def suspects(self, failure: str, reporter: Member | None) -> list[Member]:
         """All ranks fail when two differ, so who reports first says less than who is named."""
         named = re.search(r"on ranks 0 and (\d{1,5})", failure)
-        differing = [guest for guest in self.newcomers if named and int(named[1]) in self.ranks[guest]]
-        return differing or [guest for guest in self.newcomers if guest is reporter] or self.newcomers
+        differing = [member for member in self.newcomers if named and int(named[1]) in self.ranks[member]]
+        return differing or [member for member in self.newcomers if member is reporter] or self.newcomers
 
     def _shares(self) -> list[float] | None:
         """A machine's share is divided evenly among its devices. One beyond the list gets the mean."""
         if (given := self._job.shares) is None:
             return None
-        seats = [(0, self._job.ranks), *((guest.seat, guest.size) for guest in self.ranks)]
-        return [(given[seat] if seat < len(given) else fmean(given)) / n for seat, n in seats for _ in range(n)]
+        machines = [(0, self._job.ranks), *((member.share_index, member.size) for member in self.ranks)]
+        return [
+            (given[share_index] if share_index < len(given) else fmean(given)) / n
+            for share_index, n in machines
+            for _ in range(n)
+        ]
 
     def _hear(self, kind: str, text: str, number: int) -> None:
         if kind == launcher_client.TRAINING:
             self.is_training, self.can_resume, self.newcomers = True, text == launcher_client.RESUMABLE, []
             self.why_not = text if text and not self.can_resume else _NEEDS_EPOCHS
-            for guest in self.ranks:
-                guest.has_trained = True
+            for member in self.ranks:
+                member.has_trained = True
         self._on_report(kind, number)
 
     async def _report_links(self, supervisor: Supervisor) -> None:
         """For the live table: each machine's bytes so far, and its round trip."""
         while True:
             await asyncio.sleep(1)
-            channels = {str(ranks.start): guest.channel for guest, ranks in self.ranks.items()}
+            channels = {str(ranks.start): member.channel for member, ranks in self.ranks.items()}
             links = {rank: [c.bytes_received, c.bytes_sent, c.round_trip] for rank, c in channels.items()}
             supervisor.tell_first(links=[time.monotonic(), links])

@@ -13,12 +13,12 @@ from potluck.distributed import launcher_client
 from potluck.distributed.pool.channel import SILENCE_SECONDS
 from potluck.distributed.pool.packets import Packet, ProtocolError
 from potluck.launcher import pooled
-from potluck.launcher.endpoint import Venue, open_venue
+from potluck.launcher.endpoint import Endpoint, open_endpoint
 from potluck.launcher.generation import Generation
 from potluck.launcher.job import Job
-from potluck.launcher.members import MOST_MACHINES, Guest, Members
-from potluck.launcher.shared_files import Offer
-from potluck.launcher.supervisor import RegroupingError, RunFailedError, RunStoppedError
+from potluck.launcher.members import MOST_MACHINES, Member, Membership
+from potluck.launcher.shared_files import SharedFiles
+from potluck.launcher.supervisor import RestartError, RunFailedError, RunStoppedError
 from potluck.utils.errors import SettingError, printable, say
 
 #: Machines that were started together get this long to be counted together.
@@ -27,21 +27,21 @@ NO_FILES = "it does not share its files. Bring your own copy: potluck join INVIT
 
 
 class Host:
-    def __init__(self, job: Job, machines: int, offer: Offer | str = NO_FILES) -> None:
-        """`offer` is the files that a joiner may fetch, or why there are none."""
+    def __init__(self, job: Job, machines: int, shared_files: SharedFiles | str = NO_FILES) -> None:
+        """`shared_files` is the files that a joiner may fetch, or why there are none."""
         if machines > MOST_MACHINES:
             raise SettingError(f"--machines is {machines}, and a pool holds {MOST_MACHINES} at most. Use fewer.")
         job.require_shares_for(machines, "machine")
         self._job = job
         self._machines = machines
         self._name = socket.gethostname()
-        self._members = Members(self, self._name, offer)
+        self._membership = Membership(self, self._name, shared_files)
         self._generation: Generation | None = None
         self._failure: RunFailedError | None = None
         self._is_over = False
 
-    async def run(self, venue: Venue, show_invite: Callable[[str], None]) -> None:
-        async with open_venue(venue, self._members.admit, lambda: self._members.in_doubt) as invite:
+    async def run(self, endpoint: Endpoint, show_invite: Callable[[str], None]) -> None:
+        async with open_endpoint(endpoint, self._membership.admit, lambda: self._membership.in_doubt) as invite:
             try:
                 show_invite(invite.encode())
                 if self._machines > 1:
@@ -53,19 +53,20 @@ class Host:
                     await self._train(rescue_dir)
             except BaseException as failure:
                 self._is_over = True
-                await self._members.close(3, failed=pooled.summary(failure))
+                await self._membership.close(3, failed=pooled.summary(failure))
                 raise
-            await self._members.close(SILENCE_SECONDS, finished=True)
+            await self._membership.close(SILENCE_SECONDS, finished=True)
 
     def _is_full(self) -> bool:
-        return len(self._members.guests) + 1 >= self._machines
+        return len(self._membership.members) + 1 >= self._machines
 
     async def _train(self, rescue_dir: str) -> None:
         for number in itertools.count():
-            crew = [guest for guest in self._members.guests if not guest.is_idle]
-            self._generation = generation = Generation(number, self._job, crew, self._hear_rank_0)
+            members = [member for member in self._membership.members if not member.is_idle]
+            self._generation = generation = Generation(number, self._job, members, self._hear_rank_0)
             if number:
-                say(f"starting the script again on {len(crew) + 1} machine(s), with {generation.world_size} device(s).")
+                devices = generation.world_size
+                say(f"starting the script again on {len(members) + 1} machine(s), with {devices} device(s).")
             with contextlib.closing(generation.switch):
                 if await self._finishes(generation, rescue_dir):
                     return
@@ -74,7 +75,7 @@ class Host:
     async def _finishes(self, generation: Generation, rescue_dir: str) -> bool:
         try:
             await generation.run(self._name, rescue_dir)
-        except RegroupingError:
+        except RestartError:
             if self._failure is not None:
                 raise self._failure from None
             return False
@@ -104,57 +105,57 @@ class Host:
             return f"training has begun, and {self._generation.why_not}"
         return None
 
-    def joined(self, guest: Guest, about: str) -> None:
-        count = f"{len(self._members.guests) + 1} of {self._machines} machines are in."
+    def joined(self, member: Member, about: str) -> None:
+        count = f"{len(self._membership.members) + 1} of {self._machines} machines are in."
         state = count if self._generation is None else "it comes in after the next step."
-        self.announce(f"{guest.name} joined with {guest.size} device(s) ({about}): {state}")
-        guest.tell(note=f"joined the pool: {state}")
-        self._regroup_if_wanted()
+        self.announce(f"{member.name} joined with {member.size} device(s) ({about}): {state}")
+        member.tell(note=f"joined the pool: {state}")
+        self._restart_if_wanted()
 
-    def gone(self, guest: Guest, news: str) -> None:
+    def gone(self, member: Member, news: str) -> None:
         generation = self._generation
         if generation is None:
             say(f"{news} That was before the start.")
-        elif guest in generation.working:
-            self._go_on_without(generation, guest, news)
-        elif guest not in generation.ranks:
+        elif member in generation.working:
+            self._go_on_without(generation, member, news)
+        elif member not in generation.ranks:
             self.announce(news)
 
-    def heard(self, guest: Guest, message: dict[str, Any]) -> None:
+    def heard(self, member: Member, message: dict[str, Any]) -> None:
         generation = self._generation
-        if generation is None or message.get("generation") != generation.number or guest not in generation.working:
+        if generation is None or message.get("generation") != generation.number or member not in generation.working:
             return
         if "started" in message:
-            guest.generation = generation.number
+            member.generation = generation.number
         elif "done" in message:
-            generation.working.remove(guest)
+            generation.working.remove(member)
         elif "failed" in message and not generation.is_broken:
-            self._take_failure(generation, guest, printable(message["failed"]))
+            self._take_failure(generation, member, printable(message["failed"]))
 
-    async def route(self, guest: Guest, packet: Packet) -> None:
+    async def route(self, member: Member, packet: Packet) -> None:
         generation = self._generation
-        if generation is not None and guest.generation == generation.number:
-            if packet.source not in generation.ranks[guest]:
+        if generation is not None and member.generation == generation.number:
+            if packet.source not in generation.ranks[member]:
                 raise ProtocolError(f"it sent data as rank {packet.source}")
-            await generation.switch.route(packet, guest.channel)
+            await generation.switch.route(packet, member.channel)
 
-    def _take_failure(self, generation: Generation, guest: Guest, text: str) -> None:
+    def _take_failure(self, generation: Generation, member: Member, text: str) -> None:
         if generation.newcomers:
-            self._turn_away(generation.suspects(text, guest), text)
+            self._turn_away(generation.suspects(text, member), text)
             generation.break_up()
         elif generation.number == 0 and not generation.is_training:
-            self._fail(generation, f"{guest.name} stopped: {text}")
+            self._fail(generation, f"{member.name} stopped: {text}")
         else:
-            self._members.dismiss(guest, text)
-            self._go_on_without(generation, guest, f"{guest.name} stopped: {text}")
+            self._membership.dismiss(member, text)
+            self._go_on_without(generation, member, f"{member.name} stopped: {text}")
 
-    def _turn_away(self, guests: list[Guest], reason: str) -> None:
-        for guest in guests:
-            say(f"turned {guest.name} away, and the others go on: {reason}")
-            self._members.dismiss(guest, reason)
+    def _turn_away(self, members: list[Member], reason: str) -> None:
+        for member in members:
+            say(f"turned {member.name} away, and the others go on: {reason}")
+            self._membership.dismiss(member, reason)
 
-    def _go_on_without(self, generation: Generation, guest: Guest, news: str) -> None:
-        generation.working.remove(guest)
+    def _go_on_without(self, generation: Generation, member: Member, news: str) -> None:
+        generation.working.remove(member)
         if generation.supervisor is not None and generation.supervisor.is_signalled:
             # Its workers may just have stopped on the same request. If not, rank 0 must not wait for them.
             asyncio.get_running_loop().call_later(1, generation.break_up)
@@ -164,7 +165,7 @@ class Host:
             self._fail(generation, f"{news} The others would go on, but {generation.why_not}")
         else:
             self.announce(f"{news} The others go on.")
-            for other in self._members.guests:
+            for other in self._membership.members:
                 other.is_idle = False
             generation.break_up()
 
@@ -179,17 +180,17 @@ class Host:
     def _hear_rank_0(self, kind: str, rank: int) -> None:
         generation = self._generation
         assert generation is not None
-        for guest, ranks in generation.ranks.items():
-            if kind == launcher_client.DRAG and rank in ranks and generation.can_resume and not guest.is_idle:
-                guest.is_idle = True
-                guest.tell(note="this machine is left idle, since it only slows the run. It stands by for a lost one.")
-        self._regroup_if_wanted()
+        for member, ranks in generation.ranks.items():
+            if kind == launcher_client.STRAGGLER and rank in ranks and generation.can_resume and not member.is_idle:
+                member.is_idle = True
+                member.tell(note="this machine is left idle, since it only slows the run. It stands by for a lost one.")
+        self._restart_if_wanted()
 
-    def _regroup_if_wanted(self) -> None:
+    def _restart_if_wanted(self) -> None:
         generation = self._generation
         if generation is None or generation.supervisor is None or not generation.is_training:
             return
-        changes = [guest for guest in self._members.guests if guest.is_idle == (guest in generation.ranks)]
+        changes = [member for member in self._membership.members if member.is_idle == (member in generation.ranks)]
         if not generation.can_resume:
             self._turn_away(changes, f"training has begun, and {generation.why_not}")
         elif changes:

@@ -5,16 +5,16 @@ from pathlib import Path
 from potluck.config.settings import read_file
 from potluck.distributed.pool.invite import check_url, split_address
 from potluck.launcher import pooled
-from potluck.launcher.endpoint import Venue
+from potluck.launcher.endpoint import Endpoint
 from potluck.launcher.host import NO_FILES, Host
 from potluck.launcher.job import Job
-from potluck.launcher.shared_files import Offer, make_offer
+from potluck.launcher.shared_files import SharedFiles, list_shared_files
 from potluck.utils.errors import SettingError, say
 
 
-def plan_venue(
+def plan_endpoint(
     listen: str | None, relay: str | None, public_url: str | None, tunnel: bool, invite_file: Path | None, wait: float
-) -> Venue:
+) -> Endpoint:
     if tunnel and (relay or public_url):
         raise SettingError("--tunnel makes the public address itself. Leave out --relay and --public-url.")
     listen = listen or ("127.0.0.1:0" if tunnel else None)
@@ -23,7 +23,7 @@ def plan_venue(
             "give one of --listen ADDR:PORT, if the others can reach this machine, "
             "and --relay URL or --tunnel, if they cannot."
         )
-    return Venue(
+    return Endpoint(
         listen=None if listen is None else split_address(listen, "--listen"),
         relay=None if relay is None else check_url(relay, "--relay"),
         public_url=None if public_url is None else check_url(public_url, "--public-url"),
@@ -33,24 +33,28 @@ def plan_venue(
     )
 
 
-async def host_pool(job: Job, venue: Venue, machines: int, share_files: bool) -> None:
+async def host_pool(job: Job, endpoint: Endpoint, machines: int, share_files: bool) -> None:
     checkpoints = job.command_line.get("checkpoint_dir") or read_file().get("checkpoint_dir")
-    offer = make_offer(job, [path for path in (venue.invite_file, checkpoints) if path]) if share_files else NO_FILES
+    shared_files = (
+        list_shared_files(job, [path for path in (endpoint.invite_file, checkpoints) if path])
+        if share_files
+        else NO_FILES
+    )
     pooled.mention_notebook_terms()
 
     def show_invite(invite: str) -> None:
-        is_offered = isinstance(offer, Offer)
-        if is_offered:
-            what = "function, with all that it refers to" if job.is_from_a_cell else offer
+        shares_files = isinstance(shared_files, SharedFiles)
+        if shares_files:
+            what = "function, with all that it refers to" if job.is_from_a_cell else shared_files
             say(f"run this on each other machine. Keep it secret: it lets anyone join, and fetch the {what}.")
         else:
             if share_files:
-                say(f"about this host: {offer}")
+                say(f"about this host: {shared_files}")
             same = "function" if job.is_from_a_cell else "script arguments"
             say(f"on each other machine, run this with the same {same}. Keep the invite secret.")
         if job.is_from_a_cell:
-            print(f'potluck.join("{invite}"{"" if is_offered else ", FUNCTION"})', flush=True)
+            print(f'potluck.join("{invite}"{"" if shares_files else ", FUNCTION"})', flush=True)
         else:
-            print(f"potluck join {invite}{'' if is_offered else f' {job.script}'}", flush=True)
+            print(f"potluck join {invite}{'' if shares_files else f' {job.script}'}", flush=True)
 
-    await Host(job, machines, offer).run(venue, show_invite)
+    await Host(job, machines, shared_files).run(endpoint, show_invite)

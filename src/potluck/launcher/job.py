@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.config import settings
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.hardware.count import count_accelerators, count_cores
 from potluck.launcher.imports import outside_imports
 from potluck.utils.errors import PotluckError, SettingError, say
@@ -50,12 +50,12 @@ class Job:
     #: The settings for `Run` that were given as flags.
     command_line: dict[str, Any] = field(default_factory=dict)
 
-    def places(self, first_rank: int, world_size: int, **common: Any) -> list[Place]:
+    def process_infos(self, first_rank: int, world_size: int, **common: Any) -> list[ProcessInfo]:
         common = {"cpu": self.cpu, "virtual": self.virtual, "command_line": self.command_line, **common}
         common["memories"] = self.memory
         caps: Sequence[int | None] = self.memory or [None] * self.ranks
         return [
-            Place(first_rank + local, world_size, local, self.ranks, memory=caps[local], speed=speed, **common)
+            ProcessInfo(first_rank + local, world_size, local, self.ranks, memory=caps[local], speed=speed, **common)
             for local, speed in enumerate(self.speeds or [1.0] * self.ranks)
         ]
 

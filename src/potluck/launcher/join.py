@@ -15,7 +15,7 @@ from potluck.distributed.pool.packets import DATA, EVERYONE, ProtocolError, cont
 from potluck.distributed.pool.switch import Switch
 from potluck.launcher import pooled
 from potluck.launcher.job import Job
-from potluck.launcher.supervisor import RegroupingError, RunFailedError, RunStoppedError, Supervisor
+from potluck.launcher.supervisor import RestartError, RunFailedError, RunStoppedError, Supervisor
 from potluck.utils.errors import PotluckError, printable, say
 
 
@@ -38,7 +38,7 @@ async def join_pool(job: Job, invite: Invite, patience: float) -> None:
     while True:
         async with channel_to_host(invite, greeting, patience) as channel:
             try:
-                return await _Member(job, channel).take_part()
+                return await _Joiner(job, channel).take_part()
             except LinkLostError as reason:
                 say(f"lost the host: {reason}. Joining again ...")
             except (ProtocolError, KeyError, TypeError) as error:
@@ -48,7 +48,7 @@ async def join_pool(job: Job, invite: Invite, patience: float) -> None:
                 raise
 
 
-class _Member:
+class _Joiner:
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job = job
         self._channel = channel
@@ -87,23 +87,23 @@ class _Member:
         """A failure is reported, and the host decides: it may be another machine's fault."""
         switch: Switch = order["switch"]
         job, generation, self._failure = self._job, order["generation"], None
-        terms = {key: order[key] for key in ("world_size", "shares", "generation")}
+        layout = {key: order[key] for key in ("world_size", "shares", "generation")}
         command_line = {**settings.checked(order["command_line"]), **job.command_line}
-        door: dict[str, Any] = {
+        switch_address: dict[str, Any] = {
             "pool_port": await switch.open(),
             "pool_token": switch.token,
             "machine": printable(order["name"], 70),
         }
-        places = job.places(order["first_rank"], command_line=command_line, **door, **terms)
+        infos = job.process_infos(order["first_rank"], command_line=command_line, **switch_address, **layout)
         with contextlib.closing(switch):
             if switch.is_cut:
                 return
-            self._supervisor = supervisor = Supervisor(job, places, frozen_after=SILENCE_SECONDS)
+            self._supervisor = supervisor = Supervisor(job, infos, frozen_after=SILENCE_SECONDS)
             try:
                 await supervisor.run()
                 await switch.drain()
                 self._channel.send(control(done=True, generation=generation))
-            except RegroupingError:
+            except RestartError:
                 pass
             except RunStoppedError:
                 raise

@@ -29,13 +29,15 @@ async def with_restarts(attempt: Callable[[], Awaitable[None]], max_restarts: in
 
 async def _run_directly(job: Job) -> None:
     with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
-        places = job.places(0, job.ranks, shares=job.shares, store_file=os.path.join(folder, "store"))
-        await Supervisor(job, places).run(first_alone=job.may_need_one_process())
+        infos = job.process_infos(0, job.ranks, shares=job.shares, store_file=os.path.join(folder, "store"))
+        await Supervisor(job, infos).run(first_alone=job.may_need_one_process())
 
 
 async def _run_over_link(job: Job, link: tuple[float, float]) -> None:
     from potluck.distributed.pool.slow_switch import SlowSwitch
 
     with contextlib.closing(SlowSwitch(range(job.ranks), *link)) as switch:
-        places = job.places(0, job.ranks, shares=job.shares, pool_port=await switch.open(), pool_token=switch.token)
-        await Supervisor(job, places).run()
+        infos = job.process_infos(
+            0, job.ranks, shares=job.shares, pool_port=await switch.open(), pool_token=switch.token
+        )
+        await Supervisor(job, infos).run()

@@ -10,7 +10,7 @@ from potluck.distributed.pool.link import Link, LinkLostError
 from potluck.distributed.pool.packets import DATA, Packet, ProtocolError, control
 from potluck.launcher import pooled
 from potluck.launcher.job import MOST_RANKS
-from potluck.launcher.shared_files import Offer
+from potluck.launcher.shared_files import SharedFiles
 from potluck.utils.errors import printable
 
 MOST_MACHINES = 64
@@ -18,11 +18,11 @@ _MOST_FETCHES = 8
 
 
 @dataclass(eq=False)
-class Guest:
+class Member:
     name: str
     size: int
     #: Its place in `--shares`. The host has 0, and a machine that leaves frees its own.
-    seat: int
+    share_index: int
     channel: Channel = field(default_factory=Channel)
     #: The latest start of the workers that it has answered. What it sent before that is stale.
     generation: int = -1
@@ -36,19 +36,19 @@ class Guest:
 class Listener(Protocol):
     def announce(self, text: str) -> None: ...
     def why_closed(self) -> str | None: ...
-    def joined(self, guest: Guest, about: str) -> None: ...
-    def gone(self, guest: Guest, news: str) -> None: ...
-    def heard(self, guest: Guest, message: dict[str, Any]) -> None: ...
-    async def route(self, guest: Guest, packet: Packet) -> None: ...
+    def joined(self, member: Member, about: str) -> None: ...
+    def gone(self, member: Member, news: str) -> None: ...
+    def heard(self, member: Member, message: dict[str, Any]) -> None: ...
+    async def route(self, member: Member, packet: Packet) -> None: ...
 
 
-class Members:
-    def __init__(self, listener: Listener, own_name: str, offer: Offer | str) -> None:
-        """`offer` is the files that a joiner may fetch, or why there are none."""
-        self.guests: list[Guest] = []
+class Membership:
+    def __init__(self, listener: Listener, own_name: str, shared_files: SharedFiles | str) -> None:
+        """`shared_files` is the files that a joiner may fetch, or why there are none."""
+        self.members: list[Member] = []
         self._listener = listener
         self._own_name = own_name
-        self._offer = offer
+        self._shared_files = shared_files
         self._channels: dict[str, Channel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -69,16 +69,16 @@ class Members:
         await link.send(control(welcome=True))
         await channel.carry(link)
 
-    def dismiss(self, guest: Guest, reason: str) -> None:
+    def dismiss(self, member: Member, reason: str) -> None:
         """It hangs up when it hears this."""
-        if guest in self.guests:
-            self.guests.remove(guest)
-            guest.tell(dismissed=reason)
+        if member in self.members:
+            self.members.remove(member)
+            member.tell(dismissed=reason)
 
     async def close(self, patience: float, **last_word: Any) -> None:
-        guests, self.guests = self.guests, []
-        for guest in guests:
-            guest.tell(**last_word)
+        members, self.members = self.members, []
+        for member in members:
+            member.tell(**last_word)
         try:
             await asyncio.gather(*(channel.close(patience) for channel in list(self._channels.values())))
         finally:
@@ -89,25 +89,25 @@ class Members:
         if refusal := pooled.why_incompatible(greeting):
             return refusal
         if greeting.get("wants") == "files":
-            if len(self._channels) - len(self.guests) >= _MOST_FETCHES:
+            if len(self._channels) - len(self.members) >= _MOST_FETCHES:
                 return f"{_MOST_FETCHES} other machines are fetching its files. Try again in a moment."
-            return self._offer if isinstance(self._offer, str) else None
+            return self._shared_files if isinstance(self._shared_files, str) else None
         if type(greeting.get("ranks")) is not int or not 1 <= greeting["ranks"] <= MOST_RANKS:
             return f"a machine must bring from 1 to {MOST_RANKS} devices."
-        if len(self.guests) + 1 >= MOST_MACHINES:
+        if len(self.members) + 1 >= MOST_MACHINES:
             return f"the pool has {MOST_MACHINES} machines, which is the most."
         return self._listener.why_closed()
 
     def _open(self, key: str, greeting: dict[str, Any]) -> None:
-        if greeting.get("wants") == "files" and isinstance(self._offer, Offer):
+        if greeting.get("wants") == "files" and isinstance(self._shared_files, SharedFiles):
             channel = Channel()
-            work = self._offer.serve(channel)
+            work = self._shared_files.serve(channel)
         else:
-            seat = next(n for n in itertools.count(1) if all(guest.seat != n for guest in self.guests))
-            guest = Guest(self._unique(printable(greeting.get("name"), 64)), greeting["ranks"], seat)
-            channel, work = guest.channel, self._serve(guest)
-            self.guests.append(guest)
-            self._listener.joined(guest, printable(f"{greeting.get('system')}, torch {greeting.get('torch')}", 80))
+            share_index = next(n for n in itertools.count(1) if all(member.share_index != n for member in self.members))
+            member = Member(self._unique(printable(greeting.get("name"), 64)), greeting["ranks"], share_index)
+            channel, work = member.channel, self._serve(member)
+            self.members.append(member)
+            self._listener.joined(member, printable(f"{greeting.get('system')}, torch {greeting.get('torch')}", 80))
         self._channels[key] = channel
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -115,36 +115,36 @@ class Members:
         task.add_done_callback(lambda _: self._channels.pop(key).end("it was closed"))
 
     def _unique(self, name: str) -> str:
-        taken = {self._own_name, *(guest.name for guest in self.guests)}
+        taken = {self._own_name, *(member.name for member in self.members)}
         candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         return next(candidate for candidate in candidates if candidate not in taken)
 
-    async def _serve(self, guest: Guest) -> None:
+    async def _serve(self, member: Member) -> None:
         # Apart from the reading, which can be held up by a full channel to another machine.
-        watching = asyncio.create_task(self._watch(guest))
+        watching = asyncio.create_task(self._watch(member))
         try:
             while True:
-                packet = await guest.channel.receive()
-                if guest not in self.guests:
+                packet = await member.channel.receive()
+                if member not in self.members:
                     continue
                 if packet.kind == DATA:
-                    await self._listener.route(guest, packet)
+                    await self._listener.route(member, packet)
                 elif "leaving" in (message := packet.message()):
-                    self._remove(guest, f"{guest.name} left: {printable(message['leaving'])}")
+                    self._remove(member, f"{member.name} left: {printable(message['leaving'])}")
                 else:
-                    self._listener.heard(guest, message)
+                    self._listener.heard(member, message)
         except (LinkLostError, ProtocolError) as reason:
-            self._remove(guest, f"lost {guest.name}: {reason}.")
+            self._remove(member, f"lost {member.name}: {reason}.")
         finally:
             watching.cancel()
 
-    async def _watch(self, guest: Guest) -> None:
-        await guest.channel.ended.wait()
+    async def _watch(self, member: Member) -> None:
+        await member.channel.ended.wait()
         # Its last words come first.
         await asyncio.sleep(0.1)
-        self._remove(guest, f"lost {guest.name}: {guest.channel.loss}.")
+        self._remove(member, f"lost {member.name}: {member.channel.loss}.")
 
-    def _remove(self, guest: Guest, news: str) -> None:
-        if guest in self.guests:
-            self.guests.remove(guest)
-            self._listener.gone(guest, news)
+    def _remove(self, member: Member, news: str) -> None:
+        if member in self.members:
+            self.members.remove(member)
+            self._listener.gone(member, news)

@@ -92,8 +92,8 @@ class _Node:
         dataclasses.replace(job, shares=start["shares"]).require_shares_for(sum(sizes), "device")
         command_line = {**settings.checked(start["command_line"]), **job.command_line}
         first_rank = sum(sizes[: self._cluster.node_rank])
-        places = job.places(first_rank, sum(sizes), shares=start["shares"], command_line=command_line)
-        supervisor = Supervisor(job, places, self._environment(start))
+        infos = job.process_infos(first_rank, sum(sizes), shares=start["shares"], command_line=command_line)
+        supervisor = Supervisor(job, infos, self._environment(start))
         verdict = asyncio.create_task(self._await_verdict(supervisor))
         report = asyncio.create_task(self._report_failure(supervisor))
         try:

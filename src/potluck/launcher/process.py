@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.launcher.job import Job
 from potluck.utils import network
 
@@ -19,15 +19,15 @@ GRACE_SECONDS = 3
 _START = "from potluck.launcher.worker import main; main()"
 
 
-async def start(job: Job, place: Place, environment: dict[str, str]) -> asyncio.subprocess.Process:
+async def start(job: Job, info: ProcessInfo, environment: dict[str, str]) -> asyncio.subprocess.Process:
     with contextlib.ExitStack() as files:
         output: Any = asyncio.subprocess.PIPE if job.is_from_a_cell else None
         if job.output is not None:
             output = files.enter_context(open(job.output, "ab"))
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", _START, *["-m"] * job.is_module, job.script, *job.arguments),
-            env={**environment, **place.as_environment()},
-            stdin=None if place.local_rank == 0 and not job.is_from_a_cell else asyncio.subprocess.DEVNULL,
+            env={**environment, **info.as_environment()},
+            stdin=None if info.local_rank == 0 and not job.is_from_a_cell else asyncio.subprocess.DEVNULL,
             cwd=job.folder,
             stdout=output,
             stderr=output,
@@ -86,7 +86,7 @@ def describe_exit(rank: int, status: int) -> str:
     return f"rank {rank} was killed by {name}.{hint}"
 
 
-def common_environment(job: Job, place: Place) -> dict[str, str]:
+def common_environment(job: Job, info: ProcessInfo) -> dict[str, str]:
     environment = {**os.environ, **job.environment}
     if job.threads:
         environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(job.threads)
@@ -95,7 +95,7 @@ def common_environment(job: Job, place: Place) -> dict[str, str]:
     if sys.platform == "win32":
         # Windows builds of torch have no libuv.
         environment.setdefault("USE_LIBUV", "0")
-    if place.spans_machines:
+    if info.spans_machines:
         return environment
     if loopback := network.interface_with("127.0.0.1"):
         environment.setdefault(network.GLOO_INTERFACE, loopback)

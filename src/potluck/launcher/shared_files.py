@@ -25,11 +25,11 @@ from potluck.utils.errors import PotluckError, as_size
 MOST_FILES, MOST_BYTES = 2000, 200 << 20
 _NEVER_WANTED = ("__pycache__", "node_modules")
 _BRING_YOUR_OWN = "Joiners need their own copy: potluck join INVITE SCRIPT [ARGS]"
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+_BatchingRules = list[tuple[Path, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
-class Offer:
+class SharedFiles:
     root: Path
     #: `files` as path, size and SHA-256; `script`; `arguments`; `withheld`; `packages` by the name imported.
     listing: dict[str, Any]
@@ -65,7 +65,7 @@ async def _send(channel: Channel, blocks: Iterator[bytes]) -> None:
     channel.send(control(end=True))
 
 
-def make_offer(job: Job, private: Sequence[str | Path]) -> Offer | str:
+def list_shared_files(job: Job, private: Sequence[str | Path]) -> SharedFiles | str:
     """The working folder's files, or the script's folder's if the script lies elsewhere; or why there are none."""
     script, root = Path(job.script).resolve(), Path.cwd().resolve()
     root = root if script.is_relative_to(root) and not job.is_from_a_cell else script.parent
@@ -90,10 +90,10 @@ def make_offer(job: Job, private: Sequence[str | Path]) -> Offer | str:
     arguments = [_as_the_joiner_needs(word, root, sizes) for word in job.arguments]
     listing = {"files": files, "script": name, "arguments": [word for word, _ in arguments]}
     withheld = [path for _, path in arguments if path]
-    return Offer(root, {**listing, "withheld": withheld, "packages": _packages(script, root)})
+    return SharedFiles(root, {**listing, "withheld": withheld, "packages": _packages(script, root)})
 
 
-def _walk(folder: Path, rules: _Rules, private: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, rules: _BatchingRules, private: set[Path]) -> Iterator[Path]:
     rules = rules + _rules_in(folder)
     with contextlib.suppress(OSError):
         for path in sorted(folder.iterdir()):
@@ -112,7 +112,7 @@ def _is_hidden_on_windows(path: Path) -> bool:
     return bool(getattr(path.lstat(), "st_file_attributes", 0) & 2)
 
 
-def _rules_in(folder: Path) -> _Rules:
+def _rules_in(folder: Path) -> _BatchingRules:
     try:
         lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError:
@@ -126,12 +126,12 @@ def _rules_in(folder: Path) -> _Rules:
     return [(folder, GitIgnoreSpec.from_lines(rules))]
 
 
-def _rules_above(root: Path) -> _Rules:
+def _rules_above(root: Path) -> _BatchingRules:
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     return [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in _rules_in(folder)]
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+def _is_ignored(path: Path, is_folder: bool, rules: _BatchingRules) -> bool:
     verdicts = (spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder) for base, spec in reversed(rules))
     return next((verdict.include for verdict in verdicts if verdict.include is not None), False)
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.distributed import launcher_client
 from potluck.launcher.job import Job
 from potluck.launcher.process import (
@@ -43,7 +43,7 @@ class RunStoppedError(RunFailedError):
         return cls("interrupted." if signal_number == signal.SIGINT else "terminated.", 128 + signal_number)
 
 
-class RegroupingError(RunFailedError):
+class RestartError(RunFailedError):
     """A pool's workers have ended so that they can start again with other members."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Supervisor:
     def __init__(
         self,
         job: Job,
-        places: list[Place],
+        infos: list[ProcessInfo],
         environment: dict[str, str] | None = None,
         on_report: Callable[[str, str, int], None] | None = None,
         frozen_after: float | None = None,
@@ -75,13 +75,13 @@ class Supervisor:
         self._on_report = on_report
         self._frozen_after = frozen_after
         self._is_dismissed = False
-        self._environment = {**common_environment(job, places[0]), **(environment or {})}
+        self._environment = {**common_environment(job, infos[0]), **(environment or {})}
         self._saves = False
         self._signal = 0
         self._job = job
-        self._places = places
-        self._workers = [_Worker(place.rank) for place in places]
-        self._places_waiting: list[Place] = []
+        self._infos = infos
+        self._workers = [_Worker(info.rank) for info in infos]
+        self._infos_waiting: list[ProcessInfo] = []
         self._has_run_or_ended = asyncio.Event()
         self._watchers: list[asyncio.Task[None]] = []
         self._echoes: list[asyncio.Task[None]] = []
@@ -93,12 +93,12 @@ class Supervisor:
         With `first_alone`, the others start only if the first makes a Run.
         """
         server = await asyncio.start_server(self._listen, "127.0.0.1", 0, limit=1 << 20)
-        port, self._places_waiting = server.sockets[0].getsockname()[1], self._places[1:] if first_alone else []
+        port, self._infos_waiting = server.sockets[0].getsockname()[1], self._infos[1:] if first_alone else []
         self._workers = self._workers[:1] if first_alone else self._workers
         late_start = asyncio.create_task(self._start_the_waiting(port))
         try:
-            for worker, place in zip(list(self._workers), self._places, strict=False):
-                await self._start(worker, place, port)
+            for worker, info in zip(list(self._workers), self._infos, strict=False):
+                await self._start(worker, info, port)
             if (failure := await self._await_outcome()) is not None:
                 raise failure
         finally:
@@ -127,17 +127,17 @@ class Supervisor:
             self._signal = cancellation.args[0]
             await clearing_up
 
-    async def _start(self, worker: _Worker, place: Place, port: int) -> None:
+    async def _start(self, worker: _Worker, info: ProcessInfo, port: int) -> None:
         environment = {**self._environment, launcher_client.VARIABLE: f"{port}:{worker.token}"}
-        worker.process = await start(self._job, place, environment)
+        worker.process = await start(self._job, info, environment)
         self._watchers.append(asyncio.create_task(self._watch(worker, worker.process)))
         self._echoes.append(asyncio.create_task(echo(worker.process)))
 
     async def _start_the_waiting(self, port: int) -> None:
         await self._has_run_or_ended.wait()
-        for place in [] if self._outcome.done() else self._places_waiting:
-            self._workers.append(worker := _Worker(place.rank))
-            await self._start(worker, place, port)
+        for info in [] if self._outcome.done() else self._infos_waiting:
+            self._workers.append(worker := _Worker(info.rank))
+            await self._start(worker, info, port)
 
     @property
     def is_signalled(self) -> bool:
@@ -156,7 +156,7 @@ class Supervisor:
         """The workers hold nothing that is needed, so they go at once."""
         if not self._outcome.done():
             self._is_dismissed = True
-            self.end(RunStoppedError.by(self._signal) if self._signal else RegroupingError())
+            self.end(RunStoppedError.by(self._signal) if self._signal else RestartError())
 
     async def verdict(self) -> RunFailedError | None:
         """The outcome as soon as it is known, which is before the workers have been stopped."""
@@ -226,14 +226,14 @@ class Supervisor:
             worker.made_run = True
         elif kind == launcher_client.SAVES:
             self._saves = True
-        elif kind in (launcher_client.TRAINING, launcher_client.DRAG):
+        elif kind in (launcher_client.TRAINING, launcher_client.STRAGGLER):
             if self._on_report is not None:
                 self._on_report(kind, text, status)
-        elif kind == launcher_client.REGROUPING:
+        elif kind == launcher_client.RESTARTING:
             # Only rank 0 knows when the state is saved. A joiner's launcher hears of it from the host.
             worker.reported = worker.finished = True
             if worker.rank == 0:
-                self.end(RegroupingError())
+                self.end(RestartError())
             elif self._workers[0].rank == 0 and self._workers[0].finished:
                 self._check_progress()
         elif kind == launcher_client.STOPPED:
@@ -244,7 +244,7 @@ class Supervisor:
         else:
             worker.reported = True
             loop.call_later(
-                _CAUSE_SECONDS if kind == launcher_client.BEREFT else 0, self.end, RunFailedError(text, status)
+                _CAUSE_SECONDS if kind == launcher_client.PEER_LOST else 0, self.end, RunFailedError(text, status)
             )
 
     def _name_latecomers(self) -> None:
@@ -273,13 +273,13 @@ class Supervisor:
 
     def _check_progress(self) -> None:
         absent = [worker.rank for worker in self._workers if worker.finished and not worker.made_run]
-        script, place = self._job.script, self._places[0]
-        in_pool = place.spans_machines and place.pool_port is not None
+        script, info = self._job.script, self._infos[0]
+        in_pool = info.spans_machines and info.pool_port is not None
         if absent and (in_pool or any(worker.made_run for worker in self._workers)):
             message = f"{script} ended on rank {absent[0]} without calling potluck.Run(), which every rank must call."
             self.end(RunFailedError(message))
         elif all(worker.finished for worker in self._workers) and not self._outcome.done():
-            if absent and (place.world_size > 1 or place.command_line):
+            if absent and (info.world_size > 1 or info.command_line):
                 say(f"{script} never called potluck.Run(), so Potluck divided no work and applied no settings.")
                 if hint := self._job.hint():
                     say(hint)

@@ -21,7 +21,7 @@ PROLOGUE = "POTLUCK_PROLOGUE"
 
 
 def main() -> None:
-    launcher_client.hold()
+    launcher_client.connect()
     owner = os.getpid()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Whole lines, so that the ranks' output does not mix and none is lost when a worker is stopped.
@@ -36,15 +36,15 @@ def main() -> None:
             _run_module() if sys.argv[0] == "-m" else _run_script(os.path.abspath(sys.argv[0]))
         except PoolEndedError:
             if os.getpid() == owner:
-                (launcher_client.on_loss or launcher_client.leave_to_regroup)()
+                (launcher_client.on_peer_lost or launcher_client.exit_to_restart)()
             raise
-    except launcher_client.Regrouping as error:
+    except launcher_client.RestartRequested as error:
         sys.last_value = error
     except BaseException as error:
         if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
         kind, text, status = _describe(error)
-        launcher_client.tell(kind, text, status)
+        launcher_client.report(kind, text, status)
         # As after an uncaught exception, so that exit handlers do not wait for the other ranks.
         sys.last_value = error
         sys.exit(status)
@@ -92,7 +92,7 @@ def _describe(error: BaseException) -> tuple[str, str, int]:
             return launcher_client.FAILED, f"{rank} exited with status {error.code}.", error.code % 256 or 1
         return launcher_client.FAILED, str(error.code), 1
     if isinstance(error, PotluckError):
-        return launcher_client.BEREFT if isinstance(error, PeerLostError) else launcher_client.FAILED, str(error), 1
+        return launcher_client.PEER_LOST if isinstance(error, PeerLostError) else launcher_client.FAILED, str(error), 1
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next

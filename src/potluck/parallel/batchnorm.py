@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from potluck.data.loop_tracker import Cursor
-from potluck.distributed.communicator import Group
+from potluck.data.loop_tracker import LoopTracker
+from potluck.distributed.communicator import Communicator
 from potluck.utils import wire
 from potluck.utils.patching import ForwardPatch
 
@@ -23,14 +23,14 @@ def is_stock(module: nn.Module) -> bool:
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, table: Tensor, group: Group) -> Tensor:
-        context.group = group
-        tables = [wire.decode(raw) for raw in group.meet("BatchNorm in training mode", wire.encode(table))]
+    def forward(context: Any, table: Tensor, comm: Communicator) -> Tensor:
+        context.comm = comm
+        tables = [wire.decode(raw) for raw in comm.all_gather_bytes("BatchNorm in training mode", wire.encode(table))]
         return torch.stack(tables).sum(0).to(table.device)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(gradient, context.group), None
+        return _SumOverRanks.apply(gradient, context.comm), None
 
 
 class _Moments(torch.autograd.Function):
@@ -78,22 +78,22 @@ def _along(input: Tensor, per_channel: Tensor) -> Tensor:
 class SharedBatchNorm(ForwardPatch):
     """Joins the shares' statistics. With a group of one it keeps them per share, and allows a share of one sample."""
 
-    def __init__(self, module: nn.Module, group: Group, cursor: Cursor) -> None:
+    def __init__(self, module: nn.Module, comm: Communicator, loop_tracker: LoopTracker) -> None:
         super().__init__(module)
-        self.group = group
-        self.cursor = cursor
+        self.comm = comm
+        self.loop_tracker = loop_tracker
 
     # The lazy form of `torch.compiler.disable`, which would import the compiler now.
     @torch._disable_dynamo
     def __call__(self, input: Tensor) -> Tensor:
         norm: Any = self.module
-        share = self.cursor.share
+        share = self.loop_tracker.share
         uses_batch = norm.training or norm.running_mean is None
         if not uses_batch or (share is None and not torch.is_grad_enabled()):
             return nn.BatchNorm1d.forward(norm, input)
         is_filler = share is not None and share.size == 0
         count = 0 if is_filler else input.numel() // input.shape[1]
-        if self.group.size == 1 and count > 1:
+        if self.comm.size == 1 and count > 1:
             return nn.BatchNorm1d.forward(norm, input)
         norm._check_input_dim(input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -113,8 +113,8 @@ class SharedBatchNorm(ForwardPatch):
             # Still part of the graph, so that this rank joins the exchange in backward.
             variance = mean = wide[:0].sum(across(input))
         row = torch.stack([torch.full_like(mean, count), mean, variance])
-        rows = [row if rank == self.group.rank else torch.zeros_like(row) for rank in range(self.group.size)]
-        counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.group).unbind(1)
+        rows = [row if rank == self.comm.rank else torch.zeros_like(row) for rank in range(self.comm.size)]
+        counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.comm).unbind(1)
         total = float(counts[:, 0].detach().sum())
         weights = counts.detach() / max(total, 1)
         mean = (weights * means).sum(0)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.parallel.sync.exact import in_buckets
 from potluck.utils.errors import PotluckError
 from potluck.utils.tensor_bytes import bytes_of, dtype_name
@@ -40,13 +40,13 @@ def outline_optimizer(optimizer: torch.optim.Optimizer) -> list[str]:
     return lines
 
 
-def require_same(kind: str, outline: list[str], group: Group) -> None:
-    if group.size == 1:
+def require_same(kind: str, outline: list[str], comm: Communicator) -> None:
+    if comm.size == 1:
         return
     text = json.dumps(outline).encode()
-    if len(set(group.meet(f"run.prepare({kind})", hashlib.sha256(text).digest()))) == 1:
+    if len(set(comm.all_gather_bytes(f"run.prepare({kind})", hashlib.sha256(text).digest()))) == 1:
         return
-    main, *others = group.meet_json(f"run.prepare({kind})", outline)
+    main, *others = comm.all_gather_json(f"run.prepare({kind})", outline)
     for rank, theirs in enumerate(others, start=1):
         for one, other in itertools.zip_longest(main, theirs, fillvalue="nothing more"):
             if one != other:
@@ -55,22 +55,22 @@ def require_same(kind: str, outline: list[str], group: Group) -> None:
                 )
 
 
-def copy_from_main(tensors: Sequence[Tensor], group: Group, glances: bool = False) -> None:
+def copy_from_main(tensors: Sequence[Tensor], comm: Communicator, glances: bool = False) -> None:
     """Give every rank rank 0's values. Pretrained weights match, and never travel.
 
     `glances`: compare only the ends of a tensor that is mapped from a file, so that the rest is never read.
     """
     tensors = [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]
-    if group.size == 1 or not tensors:
+    if comm.size == 1 or not tensors:
         return
     mine = [zlib.crc32(bytes_of(_ends_if_mapped(tensor) if glances else tensor)) for tensor in tensors]
-    checksums: list[Any] = group.meet_json("run.prepare's look at weights", mine)
+    checksums: list[Any] = comm.all_gather_json("run.prepare's look at weights", mine)
     differing = [key for key, sums in enumerate(zip(*checksums, strict=True)) if len(set(sums)) > 1]
     for bucket in in_buckets(differing, tensors):
         flat = torch.cat([tensors[key].cpu().reshape(-1) for key in bucket])
-        group.broadcast(flat.view(torch.uint8)).wait()
+        comm.broadcast(flat.view(torch.uint8)).wait()
         for key, part in zip(bucket, flat.split([tensors[key].numel() for key in bucket]), strict=True):
-            if group.rank > 0:
+            if comm.rank > 0:
                 tensors[key].copy_(part.view(tensors[key].shape))
 
 

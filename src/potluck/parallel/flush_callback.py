@@ -3,43 +3,43 @@
 import contextlib
 import sys
 
-from potluck.data.epoch_tracker import Course
-from potluck.data.loop_tracker import Pass, Watcher
+from potluck.data.epoch_tracker import EpochTracker
+from potluck.data.loop_tracker import Callback, LoaderPass
 from potluck.distributed import launcher_client
 from potluck.distributed.communicator import LEAVING
-from potluck.parallel.reducer import Replicas
+from potluck.parallel.reducer import GradientReducer
 from potluck.utils.errors import PotluckError
 
 
-class Reunion(Watcher):
-    def __init__(self, replicas: Replicas, course: Course) -> None:
-        self._replicas = replicas
-        self._course = course
+class FlushCallback(Callback):
+    def __init__(self, reducer: GradientReducer, epoch_tracker: EpochTracker) -> None:
+        self._reducer = reducer
+        self._epoch_tracker = epoch_tracker
 
-    def pass_began(self, loop: Pass) -> None:
-        self._replicas.agree("the start of a loader", thorough=False)
+    def on_pass_start(self, loop: LoaderPass) -> None:
+        self._reducer.flush("the start of a loader", complete=False)
 
-    def batch_wanted(self, loop: Pass) -> None:
-        self._replicas.between_batches(loop)
+    def on_batch_end(self, loop: LoaderPass) -> None:
+        self._reducer.between_batches(loop)
 
-    def pass_ended(self, loop: Pass) -> None:
+    def on_pass_end(self, loop: LoaderPass) -> None:
         if not loop.has_trained:
             return
-        is_last = self._course.epochs is None or self._course.epoch + 1 >= self._course.epochs
+        is_last = self._epoch_tracker.epochs is None or self._epoch_tracker.epoch + 1 >= self._epoch_tracker.epochs
         if loop.is_finished:
-            self._replicas.agree("the end of a loader", thorough=is_last)
+            self._reducer.flush("the end of a loader", complete=is_last)
         else:
-            self._leave(thorough=is_last)
+            self._leave(complete=is_last)
 
-    def epoch_ended(self, was_last: bool) -> None:
-        self._replicas.agree("the end of an epoch", thorough=was_last)
+    def on_epoch_end(self, was_last: bool) -> None:
+        self._reducer.flush("the end of an epoch", complete=was_last)
 
-    def epochs_ended(self, finished: bool) -> None:
+    def on_train_end(self, finished: bool) -> None:
         if not finished:
-            self._leave(thorough=True)
+            self._leave(complete=True)
 
-    def _leave(self, thorough: bool) -> None:
+    def _leave(self, complete: bool) -> None:
         """A `break` on all ranks looks the same from here as an exception on this one, which must not be hidden."""
         if not sys.is_finalizing() and getattr(sys, "last_value", None) is None:
-            with contextlib.suppress(PotluckError, launcher_client.Regrouping):
-                self._replicas.agree(LEAVING, thorough)
+            with contextlib.suppress(PotluckError, launcher_client.RestartRequested):
+                self._reducer.flush(LEAVING, complete)

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.config.settings import Settings
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.hardware.devices import describe
-from potluck.hardware.precision import Choice, choose
+from potluck.hardware.precision import PrecisionChoice, choose
 from potluck.utils.errors import Notes
 
 _FOLLOWED = (
@@ -18,7 +18,7 @@ _FOLLOWED = (
 
 
 @dataclass(frozen=True)
-class Terms:
+class ResolvedSettings:
     precision: str
     #: Every rank's.
     precisions: list[str]
@@ -32,24 +32,26 @@ class Terms:
     scaled: bool
 
 
-def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Group, notes: Notes) -> Terms:
-    main = Settings(**group.meet_json("potluck.Run()'s settings", asdict(mine))[0])
+def resolve_across_ranks(
+    mine: Settings, info: ProcessInfo, device: torch.device, comm: Communicator, notes: Notes
+) -> ResolvedSettings:
+    main = Settings(**comm.all_gather_json("potluck.Run()'s settings", asdict(mine))[0])
     for name in _FOLLOWED:
         if getattr(mine, name) not in (None, getattr(main, name)):
             notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
     if mine.checkpoint_dir and not main.checkpoint_dir:
         notes.once("checkpoint_dir is set aside: rank 0 writes the checkpoints, and it has none.")
     requested = mine.precision or main.precision or "fp32"
-    choice = Choice("fp32") if requested == "fp32" else choose(requested, describe(device))
-    choices = group.meet_json("potluck.Run()'s precision", [requested, choice.precision, choice.note])
-    first_here = group.rank - place.local_rank
-    for _, _, note in choices[first_here : first_here + place.local_size]:
+    choice = PrecisionChoice("fp32") if requested == "fp32" else choose(requested, describe(device))
+    choices = comm.all_gather_json("potluck.Run()'s precision", [requested, choice.precision, choice.note])
+    first_here = comm.rank - info.local_rank
+    for _, _, note in choices[first_here : first_here + info.local_size]:
         if note:
             notes.once(note)
-    return Terms(
+    return ResolvedSettings(
         precision=choice.precision,
         precisions=[running for _, running, _ in choices],
-        sync=_choose_sync(main.sync, place, group, notes),
+        sync=_choose_sync(main.sync, info, comm, notes),
         accumulate=main.accumulate or 1,
         main=main,
         mixed=any(asked != "fp32" for asked, _, _ in choices),
@@ -57,14 +59,14 @@ def agree_on_terms(mine: Settings, place: Place, device: torch.device, group: Gr
     )
 
 
-def _choose_sync(requested: str | None, place: Place, group: Group, notes: Notes) -> str:
+def _choose_sync(requested: str | None, info: ProcessInfo, comm: Communicator, notes: Notes) -> str:
     """`auto` is left only where there is a link to measure."""
-    if group.size == 1:
-        if requested in ("compressed", "local") and not place.machine:
+    if comm.size == 1:
+        if requested in ("compressed", "local") and not info.machine:
             notes.once(f"sync {requested} is not used: one device sends nothing.")
         return "exact"
-    requested = requested or ("exact" if place.pool_port is None else "auto")
-    if requested == "auto" and place.pool_port is None and (group.direct is not None or not place.spans_machines):
+    requested = requested or ("exact" if info.pool_port is None else "auto")
+    if requested == "auto" and info.pool_port is None and (comm.device_group is not None or not info.spans_machines):
         notes.once("sync auto: exact, since the devices are joined directly.")
         return "exact"
     return requested

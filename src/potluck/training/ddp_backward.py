@@ -11,19 +11,19 @@ from torch import Tensor
 
 from potluck.data.shares import Share
 from potluck.parallel.batchnorm import stop_nan_in_backward
-from potluck.training.runtime import Assembly
+from potluck.training.runtime import Runtime
 from potluck.training.step import LossScale, all_finite
 
 #: A batch's later backwards share the last one's buckets and error feedback.
 _MOST_SLOTS = 4
 
 
-class Averager:
-    def __init__(self, parts: Assembly) -> None:
-        self.scale = LossScale() if parts.terms.scaled else None
-        self._parts = parts
-        self._replicas = parts.replicas
-        self._ranks = parts.group.size
+class DDPStyleBackward:
+    def __init__(self, runtime: Runtime) -> None:
+        self.scale = LossScale() if runtime.resolved.scaled else None
+        self._runtime = runtime
+        self._reducer = runtime.reducer
+        self._ranks = runtime.comm.size
         self._is_unsynced = self._overflowed = self._has_news = False
         self._samples = 0.0
         self._share: Share | None = None
@@ -33,7 +33,7 @@ class Averager:
         """`part` is what this rank's loss counts for, of 1. `run` calls `backward` on the tensor that it gets."""
         if not self._has_news:
             self._overflowed, self._has_news = False, True
-        loop = self._parts.cursor.spend()
+        loop = self._runtime.loop_tracker.spend()
         share = loop.share if loop is not None and loop.is_open else None
         self._samples += 1 if share is None else share.size
         if self._ranks == 1 and self.scale is None:
@@ -41,37 +41,37 @@ class Averager:
             return
         is_filler = share is not None and share.size == 0
         # Joined statistics carry other ranks' gradients through this rank's samples.
-        contributes = part > 0 or (self._replicas.joins_statistics and not is_filler)
+        contributes = part > 0 or (self._reducer.joins_statistics and not is_filler)
 
         def run_backward() -> None:
-            factor = float(part > 0) if self._replicas.steps_apart else part * self._ranks
-            kept = None if contributes else self._replicas.take_gradients()
-            if not part and self._replicas.joins_statistics:
+            factor = float(part > 0) if self._reducer.steps_apart else part * self._ranks
+            kept = None if contributes else self._reducer.take_gradients()
+            if not part and self._reducer.joins_statistics:
                 stop_nan_in_backward(loss)
             # Through fp32, because a large loss scale is not an fp16 number.
             self._emulating(run, loss.to(torch.promote_types(loss.dtype, torch.float32)) * (factor * self._unit))
             if kept is not None:
                 # Dropped, not multiplied by zero: the mean of nothing is NaN.
-                self._replicas.take_gradients()
+                self._reducer.take_gradients()
                 self._put(kept)
 
         self._multiply(self._unit)
-        self._replicas.take_strays()
+        self._reducer.take_strays()
         if syncs:
             self._sync(run_backward, share, contributes)
         else:
-            self._replicas.backward(run_backward)
+            self._reducer.backward(run_backward)
             self._multiply(1 / self._unit)
             self._is_unsynced = True
 
     def settle(self, part: float) -> None:
         """Before gradients are clipped or used: sync any that no backward has."""
-        if self._ranks > 1 and self._replicas.take_strays():
-            self._parts.notes.once(
+        if self._ranks > 1 and self._reducer.take_strays():
+            self._runtime.notes.once(
                 "a gradient came from loss.backward(), so it is averaged only at the step, and never scaled for fp16. "
                 "Call the library's own backward instead."
             )
-            self._multiply(1.0 if self._replicas.steps_apart else part * self._ranks)
+            self._multiply(1.0 if self._reducer.steps_apart else part * self._ranks)
             self._is_unsynced = True
         if self._is_unsynced:
             self._multiply(self._unit)
@@ -82,13 +82,13 @@ class Averager:
         self.settle(part)
         if self._has_news:
             self._has_news = False
-            self._parts.stepper.step += 1
+            self._runtime.engine.step += 1
             if self.scale is not None:
                 self.scale.update(self._overflowed)
         if self._overflowed:
-            self._replicas.take_gradients()
+            self._reducer.take_gradients()
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
-        return not self._overflowed or self._replicas.steps_apart
+        return not self._overflowed or self._reducer.steps_apart
 
     @property
     def _unit(self) -> float:
@@ -100,18 +100,18 @@ class Averager:
         if self._ranks == 1:
             run_backward()
         else:
-            totals, _ = self._replicas.backward_and_sum(run_backward, self._slot, samples, overlap)
+            totals, _ = self._reducer.backward_and_sum(run_backward, self._slot, samples, overlap)
             self._put(totals)
-        self._multiply(1 / (self._unit * (1 if self._replicas.steps_apart else self._ranks)))
+        self._multiply(1 / (self._unit * (1 if self._reducer.steps_apart else self._ranks)))
         if self.scale is not None and not all_finite(self._values()):
             self._overflowed = True
 
     def _emulating(self, run: Callable[[Tensor], Any], loss: Tensor) -> None:
-        with self._parts.autocast.for_backward():
+        with self._runtime.autocast.for_backward():
             run(loss)
 
     def _values(self) -> list[Tensor]:
-        gradients = (parameter.grad for parameter in self._replicas.parameters)
+        gradients = (parameter.grad for parameter in self._reducer.parameters)
         return [g._values() if g.is_sparse else g.detach() for g in gradients if g is not None]
 
     def _multiply(self, factor: float) -> None:
@@ -120,4 +120,4 @@ class Averager:
 
     def _put(self, gradients: dict[int, Tensor]) -> None:
         for key, gradient in gradients.items():
-            self._replicas.parameters[key].grad = gradient
+            self._reducer.parameters[key].grad = gradient

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from potluck.data.loader import Table
+from potluck.data.loader import LoaderContext
 from potluck.data.prepare import prepare_loader
 from potluck.hardware import placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
 from potluck.parallel import consistency
-from potluck.parallel.memory.apply import fit_savers
-from potluck.parallel.memory.offload import move_to_host, offload
-from potluck.parallel.reducer import Replicas
-from potluck.parallel.resolved_settings import Terms
+from potluck.parallel.memory.apply import apply_savers
+from potluck.parallel.memory.offload import move_to_cpu, offload
+from potluck.parallel.reducer import GradientReducer
+from potluck.parallel.resolved_settings import ResolvedSettings
 from potluck.training import step_hooks
-from potluck.training.checkpoint.state_registry import Belongings
-from potluck.training.step import Stepper
-from potluck.training.strategy_selector import Arranger
+from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.step import StepEngine
+from potluck.training.strategy_selector import StrategySelector
 from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.plain_model import uncompiled
 
@@ -32,24 +32,24 @@ _MOST_LOOSE_BYTES = 64 << 20
 class Preparer:
     def __init__(
         self,
-        table: Table,
-        strategy: Replicas,
-        stepper: Stepper,
+        context: LoaderContext,
+        reducer: GradientReducer,
+        engine: StepEngine,
         autocast: Autocast,
-        belongings: Belongings,
-        arranger: Arranger,
-        terms: Terms,
+        states: StateRegistry,
+        selector: StrategySelector,
+        resolved: ResolvedSettings,
         *,
         spans_machines: bool,
         global_mean: Callable[[Any], Any],
     ) -> None:
-        self._table = table
-        self._strategy = strategy
-        self._stepper = stepper
+        self._context = context
+        self._reducer = reducer
+        self._engine = engine
         self._autocast = autocast
-        self._belongings = belongings
-        self._arranger = arranger
-        self._terms = terms
+        self._states = states
+        self._selector = selector
+        self._resolved = resolved
         self._spans_machines = spans_machines
         self._global_mean = global_mean
         self._prepared: dict[int, Any] = {}
@@ -75,96 +75,99 @@ class Preparer:
         """Take in what `add_param_group` brought since the optimizers were prepared."""
         for optimizer in self._optimizers:
             new = self._unknown_in(optimizer)
-            if new and self._strategy.layout.is_divided:
-                self._rebind(optimizer)
+            if new and self._reducer.strategy.is_model_parallel:
+                self._setup_optimizer(optimizer)
                 new = self._unknown_in(optimizer)
             if new:
                 self.add_loose_parameters(new)
 
-    def _rebind(self, optimizer: Optimizer) -> None:
-        self._strategy.layout.rebind(optimizer)
-        if self._terms.main.offload_optimizer:
-            move_to_host(optimizer, self._strategy.layout)
+    def _setup_optimizer(self, optimizer: Optimizer) -> None:
+        self._reducer.strategy.setup_optimizer(optimizer)
+        if self._resolved.main.offload_optimizer:
+            move_to_cpu(optimizer, self._reducer.strategy)
 
     def _unknown_in(self, optimizer: Optimizer) -> list[Tensor]:
-        return [p for group in optimizer.param_groups for p in group["params"] if not self._strategy.knows(p)]
+        return [p for group in optimizer.param_groups for p in group["params"] if not self._reducer.knows(p)]
 
     def _prepare_loader(self, loader: DataLoader[Any]) -> Any:
         prepared = self._loaders.get(id(loader))
         if prepared is None:
-            prepared = self._loaders[id(loader)] = prepare_loader(loader, self._table, self._spans_machines)
+            prepared = self._loaders[id(loader)] = prepare_loader(loader, self._context, self._spans_machines)
         return prepared
 
     def _prepare_other(self, item: Any) -> None:
         if isinstance(item, Optimizer):
             self._prepare_optimizer(item)
-        elif step_hooks.is_scheduler(item) and self._stepper.can_hold:
-            step_hooks.gate_scheduler(item, self._stepper)
-        self._belongings.add(item)
+        elif step_hooks.is_scheduler(item) and self._engine.can_hold:
+            step_hooks.gate_scheduler(item, self._engine)
+        self._states.add(item)
 
     def _prepare_model(
         self, given: nn.Module, others: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None
     ) -> None:
-        model, strategy = uncompiled(given), self._strategy
-        if any(map(strategy.layout.divides, model.parameters())):
-            if model in self._table.micro_batches.models:
+        model, reducer = uncompiled(given), self._reducer
+        if any(map(reducer.strategy.divides, model.parameters())):
+            if model in self._context.micro_batches.models:
                 return
             raise PotluckError(
                 f"part of this {type(model).__name__} is divided among the devices already. Put models that share "
                 "layers in one module, and prepare that alone."
             )
         placement.refuse_unbuilt(model)
-        consistency.require_same("model", consistency.outline_model(model), self._table.group)
+        consistency.require_same("model", consistency.outline_model(model), self._context.comm)
         if dtype is None:
             self._widen(list(model.parameters()), list(model.buffers()))
         loaders = [item for item in (*others, *self._loaders.values()) if isinstance(item, DataLoader)]
         optimizers = [item for item in (*others, *self._optimizers) if isinstance(item, Optimizer)]
-        wishes = self._arranger.wishes_for(model, loaders, optimizers, dtype, places)
-        savers = self._terms.main, strategy.layout.name == "shard", lambda: self._belongings.updates, self._table.notes
-        strategy.add_model(model, wishes, lambda: fit_savers(model, *savers))
-        self._table.micro_batches.models.append(model)
-        if given is not model and strategy.layout.name == "split":
-            self._table.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
-        for optimizer in self._optimizers if strategy.layout.is_divided else ():
-            self._rebind(optimizer)
+        options = self._selector.options_for(model, loaders, optimizers, dtype, places)
+        savers = (
+            self._resolved.main,
+            reducer.strategy.name == "shard",
+            lambda: self._states.updates,
+            self._context.notes,
+        )
+        reducer.add_model(model, options, lambda: apply_savers(model, *savers))
+        self._context.micro_batches.models.append(model)
+        if given is not model and reducer.strategy.name == "split":
+            self._context.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
+        for optimizer in self._optimizers if reducer.strategy.is_model_parallel else ():
+            self._setup_optimizer(optimizer)
         if (self._autocast.dtype is not None or self._widened) and not any(map(AutocastForward.is_on, (given, model))):
             # Outside a compiled model, where the compiler need not trace it.
             AutocastForward(given, self._autocast, widen_inputs=self._widened)
-        self._belongings.add(model)
+        self._states.add(model)
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
-        consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self._table.group)
+        consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self._context.comm)
         self._optimizers.append(optimizer)
-        self._strategy.optimizers.append(optimizer)
+        self._reducer.optimizers.append(optimizer)
         self.adopt_new_parameters()
-        self._rebind(optimizer)
-        if self._terms.main.offload_optimizer:
-            offload(optimizer, lambda: self._strategy.layout)
-        if self._stepper.can_hold or self._table.group.size > 1:
-            step_hooks.gate_optimizer(
-                optimizer, self._stepper, self._strategy.refuse_stray_gradients, self._global_mean
-            )
+        self._setup_optimizer(optimizer)
+        if self._resolved.main.offload_optimizer:
+            offload(optimizer, lambda: self._reducer.strategy)
+        if self._engine.can_hold or self._context.comm.size > 1:
+            step_hooks.gate_optimizer(optimizer, self._engine, self._reducer.refuse_stray_gradients, self._global_mean)
 
     def add_loose_parameters(self, parameters: list[Tensor]) -> None:
-        consistency.require_same("model", [str(list(parameter.shape)) for parameter in parameters], self._table.group)
-        if self._strategy.layout.is_divided and sum(p.nbytes for p in parameters) > _MOST_LOOSE_BYTES:
+        consistency.require_same("model", [str(list(parameter.shape)) for parameter in parameters], self._context.comm)
+        if self._reducer.strategy.is_model_parallel and sum(p.nbytes for p in parameters) > _MOST_LOOSE_BYTES:
             raise PotluckError(
                 "this optimizer's weights are in no prepared model, so each device would have to hold them all. "
                 "Pass the model to run.prepare first, or in the same call."
             )
         self._widen(parameters, [])
-        placement.move_parameters(parameters, self._table.device)
-        self._strategy.add_parameters(parameters)
+        placement.move_parameters(parameters, self._context.device)
+        self._reducer.add_parameters(parameters)
 
     def _widen(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
-        if not self._terms.mixed:
+        if not self._resolved.mixed:
             return
         # Frozen weights may stay small only where every rank's autocast can mix them with fp32.
-        keeps_frozen = self._autocast.dtype and self._table.device.type != "cpu" and not self._spans_machines
+        keeps_frozen = self._autocast.dtype and self._context.device.type != "cpu" and not self._spans_machines
         if widen_fp16([p for p in parameters if p.requires_grad] if keeps_frozen else parameters + buffers):
             self._widened = True
             widen_fp16(buffers)
-            self._table.notes.once(
+            self._context.notes.once(
                 "the model's weights were stored in fp16, where small updates round to nothing, so they are now "
                 "kept in fp32. Load the model in fp32 to start from its full values."
             )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from potluck.config.settings import folder_path
 from potluck.data import results
-from potluck.hardware.memory import on_the_host
-from potluck.training.runtime import Assembly
+from potluck.hardware.memory import in_cpu_memory
+from potluck.training.runtime import Runtime
 from potluck.utils.errors import PotluckError, SettingError
 
 _T = TypeVar("_T")
@@ -70,45 +70,45 @@ class Run:
         memory |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
         saving = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
         others = {"checkpoint_keep": checkpoint_keep, "log_to": log_to, "progress": progress}
-        self._parts = parts = Assembly({**training, **memory, **saving, **others}, self._IMPOSED)
-        self._group, self._stepper = parts.group, parts.stepper
-        self._watches_optimizers = parts.group.size > 1 or parts.stepper.can_hold
+        self._runtime = runtime = Runtime({**training, **memory, **saving, **others}, self._IMPOSED)
+        self._comm, self._engine = runtime.comm, runtime.engine
+        self._watches_optimizers = runtime.comm.size > 1 or runtime.engine.can_hold
 
     @property
     def rank(self) -> int:
-        return self._group.rank
+        return self._comm.rank
 
     @property
     def world_size(self) -> int:
-        return self._group.size
+        return self._comm.size
 
     @property
     def is_main(self) -> bool:
-        return self._group.rank == 0
+        return self._comm.rank == 0
 
     @property
     def device(self) -> torch.device:
-        return self._parts.device
+        return self._runtime.device
 
     @property
     def precision(self) -> str:
         """What really runs on this rank: `fp32`, `bf16` or `fp16`."""
-        return self._parts.terms.precision
+        return self._runtime.resolved.precision
 
     @property
     def accumulate(self) -> int:
         """Batches to a step, which the command line may have set. A per-step schedule's length depends on it."""
-        return self._parts.terms.accumulate
+        return self._runtime.resolved.accumulate
 
     @property
     def step(self) -> int:
         """Global steps so far. One that overflowed does not count."""
-        return self._stepper.step
+        return self._engine.step
 
     @property
     def stepped(self) -> bool:
         """Whether the last `backward` ended a step."""
-        return self._stepper.stepped
+        return self._engine.stepped
 
     @overload
     def prepare(self, only: _T, /, *, dtype: torch.dtype | None = None, placement: _Placement = None) -> _T: ...
@@ -123,17 +123,17 @@ class Run:
         `dtype` converts a model's weights, each only on the device that gets it. `placement`, such as
         `{"conv1": 0, "conv2": 1}`, splits a model by hand.
         """
-        prepared = self._parts.preparer.prepare(objects, dtype, placement)
+        prepared = self._runtime.preparer.prepare(objects, dtype, placement)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Like `range(n)`, but a run that resumes starts at the epoch where it stands."""
         if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
             raise SettingError(f"run.epochs got {n!r}; use a whole number, 0 or more.")
-        wanted = self._group.meet_json("run.epochs", int(n))
+        wanted = self._comm.all_gather_json("run.epochs", int(n))
         if len(set(wanted)) > 1:
             raise PotluckError(f"the ranks ask for different numbers of epochs: {wanted}. Give all the same arguments.")
-        return self._parts.course.run_epochs(int(n))
+        return self._runtime.epoch_tracker.run_epochs(int(n))
 
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
         """Replaces `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
@@ -141,17 +141,17 @@ class Run:
         `loss` is a mean over this share's samples. If it is a mean over something else, such as tokens or class
         weights, `count` is what it was divided by.
         """
-        parts = self._parts
-        if parts.belongings.is_fresh:
-            parts.begin_training()
+        runtime = self._runtime
+        if runtime.states.is_fresh:
+            runtime.begin_training()
         if self._watches_optimizers:
-            parts.preparer.adopt_new_parameters()
-        parts.belongings.awaits_update = True
-        if parts.autocast.emulates:
-            with parts.autocast.for_backward():
-                self._stepper.backward(loss, count, retain_graph)
+            runtime.preparer.adopt_new_parameters()
+        runtime.states.awaits_update = True
+        if runtime.autocast.emulates:
+            with runtime.autocast.for_backward():
+                self._engine.backward(loss, count, retain_graph)
         else:
-            self._stepper.backward(loss, count, retain_graph)
+            self._engine.backward(loss, count, retain_graph)
 
     def gather(self, x: _T, *, pad: float | None = None) -> _T:
         """Inside a loader's loop: per-sample results for the global batch, in its order, on every rank.
@@ -159,28 +159,28 @@ class Run:
         `x` is a tensor, an array or a list with an entry for each sample, or a tuple, dict or dataclass of those.
         `pad` fills out tensors whose other dimensions differ by rank, such as padded sequences.
         """
-        gathered: _T = results.gather(x, self._parts.cursor.share, self._group, pad)
+        gathered: _T = results.gather(x, self._runtime.loop_tracker.share, self._comm, pad)
         return gathered
 
     def mean(self, value: Any, count: Any = None) -> Any:
         """The global mean of the ranks' means, weighted as in `backward`. It is the same on every rank."""
-        return self._parts.mean(value, count)
+        return self._runtime.mean(value, count)
 
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the global gradient and return its norm. On a batch that ends no step, it clips nothing and gives 0."""
-        if self._stepper.holds:
-            return torch.zeros((), device=self._parts.device)
-        return self._parts.replicas.layout.clip(parameters, max_norm, norm_type)
+        if self._engine.holds:
+            return torch.zeros((), device=self._runtime.device)
+        return self._runtime.reducer.strategy.clip_grad_norm(parameters, max_norm, norm_type)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The run's precision, for code outside a prepared model's `forward`."""
-        return self._parts.autocast()
+        return self._runtime.autocast()
 
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
-        with on_the_host():
-            self._parts.replicas.agree_if_apart("run.state_dict")
-            return self._parts.replicas.layout.weights(model, copy=True)
+        with in_cpu_memory():
+            self._runtime.reducer.flush_if_diverged("run.state_dict")
+            return self._runtime.reducer.strategy.weights(model, copy=True)
 
     def save(self, dir: str | os.PathLike[str]) -> None:
         """Add a checkpoint to a folder: everything prepared, and the place in the data. Call it on all ranks.
@@ -189,20 +189,22 @@ class Run:
         keeps its newest `checkpoint_keep`.
         """
         folder = folder_path("run.save's folder", dir)
-        if (postponed := self._parts.micro_batches.postponed) is not None:
-            self._parts.notes.once("run.save came between two micro-batches, so it waits for the end of the batch.")
+        if (postponed := self._runtime.micro_batches.postponed) is not None:
+            self._runtime.notes.once("run.save came between two micro-batches, so it waits for the end of the batch.")
             postponed[folder] = lambda: self.save(folder)
             return
-        if self._stepper.stepped and self._parts.belongings.awaits_update and self._parts.belongings.optimizers:
-            self._parts.notes.once("run.save came before optimizer.step(), so that update is not saved. Call it after.")
-        self._parts.archive.save(folder, "run.save")
+        if self._engine.stepped and self._runtime.states.awaits_update and self._runtime.states.optimizers:
+            self._runtime.notes.once(
+                "run.save came before optimizer.step(), so that update is not saved. Call it after."
+            )
+        self._runtime.checkpointer.save(folder, "run.save")
 
     def load(self, dir: str | os.PathLike[str]) -> None:
         """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""
         # A pool that starts the script again has already gone past this call.
-        if self._parts.has_regrouped and self._parts.course.must_seek:
+        if self._runtime.has_restarted and self._runtime.epoch_tracker.must_seek:
             return
-        if self._parts.archive.load(folder_path("run.load's folder", dir), "run.load", at_start=False) is None:
+        if self._runtime.checkpointer.load(folder_path("run.load's folder", dir), "run.load", at_start=False) is None:
             raise PotluckError(f"{os.path.abspath(dir)} holds no checkpoint. Give the folder that run.save was given.")
 
     def print(self, *values: Any, **options: Any) -> None:
@@ -220,6 +222,6 @@ class Run:
             raise SettingError(f"run.log got a {type(values).__name__}; use a dict, such as {{'loss': loss}}.")
         if count is not None and not mean:
             raise SettingError("run.log got a count, which only weights a mean. Add mean=True, or leave it out.")
-        parts = self._parts
-        weight = results.weight_of(parts.cursor.share, count) if mean else None
-        parts.logbook.add(values, self.step, weight, waits=mean and not parts.is_training)
+        runtime = self._runtime
+        weight = results.weight_of(runtime.loop_tracker.share, count) if mean else None
+        runtime.metric_logger.add(values, self.step, weight, waits=mean and not runtime.is_training)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.data.loop_tracker import Cursor, Pass
+from potluck.data.loop_tracker import LoaderPass, LoopTracker
 from potluck.data.results import weight_of
 from potluck.data.shares import Share
 from potluck.parallel.batchnorm import stop_nan_in_backward
-from potluck.parallel.reducer import Replicas
+from potluck.parallel.reducer import GradientReducer
 from potluck.utils.errors import Notes, PotluckError, SettingError
 
 _LOOSE_BATCH = Share((), 0)
@@ -33,10 +33,10 @@ class LossScale:
         self._good = 0
         self._skipped = 0
 
-    def capture(self) -> tuple[float, int]:
+    def state_dict(self) -> tuple[float, int]:
         return self.value, self._good
 
-    def restore(self, state: tuple[float, int]) -> None:
+    def load_state_dict(self, state: tuple[float, int]) -> None:
         self.value, self._good = state
 
     def update(self, overflowed: bool) -> None:
@@ -63,23 +63,30 @@ class _Slot:
     last_total: float = 1.0
 
 
-class Stepper:
+class StepEngine:
     def __init__(
-        self, strategy: Replicas, cursor: Cursor, notes: Notes, *, accumulate: int, scaled: bool, in_pieces: bool
+        self,
+        reducer: GradientReducer,
+        loop_tracker: LoopTracker,
+        notes: Notes,
+        *,
+        accumulate: int,
+        scaled: bool,
+        in_pieces: bool,
     ) -> None:
         self.step = 0
         self.stepped = False
         #: Some batches end no step, so optimizers and schedulers must be held back.
         self.can_hold = accumulate > 1 or scaled or in_pieces
         self.has_run = False
-        self._strategy = strategy
-        self._cursor = cursor
+        self._reducer = reducer
+        self._loop_tracker = loop_tracker
         self._notes = notes
-        self._alone = strategy.layout.group.size == 1
+        self._alone = reducer.strategy.comm.size == 1
         self._accumulate = accumulate
         self._scale = LossScale() if scaled else None
         self._slots: dict[int, _Slot] = {}
-        self._loop: Pass | None = None
+        self._loop: LoaderPass | None = None
         self._share: Share | None = None
         self._ordinal = 0
         self._batches = 0
@@ -103,13 +110,13 @@ class Stepper:
     def is_between_steps(self) -> bool:
         return self._ends_step
 
-    def capture(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Call it on all ranks. A step that is half accumulated is summed over them, so that any ranks can go on."""
         slots = {}
         for ordinal, slot in self._slots.items():
             gradients, weight = slot.gradients, slot.weight
             if slot.unit is not None and not self._has_restored_gradients:
-                gradients, weight = self._strategy.sum_copies(gradients, weight)
+                gradients, weight = self._reducer.sum_copies(gradients, weight)
             slots[ordinal] = {
                 "gradients": gradients,
                 "weight": weight,
@@ -119,14 +126,14 @@ class Stepper:
         return {
             "step": self.step,
             "batches": 0 if self._ends_step else self._batches,
-            "loss_scale": self._scale and self._scale.capture(),
+            "loss_scale": self._scale and self._scale.state_dict(),
             "slots": slots,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self._batches, self._ends_step = state["step"], state["batches"], not state["batches"]
         if self._scale and state["loss_scale"]:
-            self._scale.restore(state["loss_scale"])
+            self._scale.load_state_dict(state["loss_scale"])
         self._slots = {ordinal: _Slot(**slot) for ordinal, slot in state["slots"].items()}
         self._has_restored_gradients = not self._ends_step
 
@@ -137,7 +144,7 @@ class Stepper:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
             raise SettingError(f"the loss {what}; run.backward needs a tensor with one value, such as loss.mean().")
-        loss, share = self._strategy.layout.weigh(loss, count), self._enter_batch()
+        loss, share = self._reducer.strategy.weigh(loss, count), self._enter_batch()
         weight, self.last_count = weight_of(share, count), count
         if self._has_restored_gradients:
             self._place_restored_gradients()
@@ -150,39 +157,39 @@ class Stepper:
                 "run.backward was called outside a prepared loader's loop, so every rank's loss counts equally. "
                 "Loop over the loader that run.prepare returned, or pass count=."
             )
-        self._strategy.refuse_stray_gradients()
+        self._reducer.refuse_stray_gradients()
         slot = self._slots.setdefault(self._ordinal, _Slot())
         if slot.unit is None:
             by_samples = count is None and share is not None and share.total
             guess = 2.0 ** round(math.log2(slot.last_total))
             nominal = share.total * self._accumulate if share and by_samples else guess
-            if self._strategy.steps_apart and self._ends_step and weight:
+            if self._reducer.steps_apart and self._ends_step and weight:
                 # This rank's weight is the total, which spares a pass over the gradients.
                 nominal = weight
             slot.unit = (self._scale.value if self._scale else 1.0) / nominal
-        earlier = self._strategy.take_gradients()
+        earlier = self._reducer.take_gradients()
         try:
             totals = self._propagate(loss, weight, slot, share, retain_graph)
         finally:
-            self._strategy.take_gradients()
+            self._reducer.take_gradients()
             self._add_gradients(earlier)
         self._add_gradients(totals)
 
     def _place_restored_gradients(self) -> None:
         """Not at the load, which may come before `prepare`."""
-        self._has_restored_gradients, parameters = False, self._strategy.parameters
-        layout = self._strategy.layout
+        self._has_restored_gradients, parameters = False, self._reducer.parameters
+        strategy = self._reducer.strategy
         for slot in self._slots.values():
             if any(key >= len(parameters) or parameters[key].shape != g.shape for key, g in slot.gradients.items()):
                 raise PotluckError(
                     "the checkpoint's gradients fit other models. Prepare the same ones in the same order."
                 )
-            own = {key: layout.own_gradient(parameters[key], whole) for key, whole in slot.gradients.items()}
+            own = {key: strategy.local_gradient(parameters[key], whole) for key, whole in slot.gradients.items()}
             slot.gradients = {key: gradient for key, gradient in own.items() if gradient is not None}
-            slot.weight = 0.0 if layout.group.lane else slot.weight
+            slot.weight = 0.0 if strategy.comm.data_parallel_rank else slot.weight
 
     def _enter_batch(self) -> Share | None:
-        loop = self._cursor.spend()
+        loop = self._loop_tracker.spend()
         share = None if loop is None else loop.share
         self._loop = loop if loop is not None and loop.is_open else None
         if self._loop is not None and share is self._share:
@@ -200,33 +207,33 @@ class Stepper:
     ) -> dict[int, Tensor]:
         """The final gradients, if this batch ends a step."""
         assert slot.unit is not None
-        unit, strategy, layout = slot.unit, self._strategy, self._strategy.layout
+        unit, reducer, strategy = slot.unit, self._reducer, self._reducer.strategy
         is_filler = share is not None and share.size == 0
-        contributes = weight > 0 or (strategy.joins_statistics and not is_filler)
-        keeps = contributes or layout.sums_in_backward
+        contributes = weight > 0 or (reducer.joins_statistics and not is_filler)
+        keeps = contributes or strategy.sums_in_backward
 
         def run_backward() -> None:
             if keeps:
                 self._add_gradients(slot.gradients)
-            if not weight and strategy.joins_statistics:
+            if not weight and reducer.joins_statistics:
                 stop_nan_in_backward(loss)
             if weight or loss.requires_grad:
                 # Through fp32, because a large loss scale is not an fp16 number.
                 widened = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                weighted = widened * (weight * unit * layout.loss_factor)
-                layout.backward(lambda: weighted.backward(retain_graph=retain_graph), contributes)
+                weighted = widened * (weight * unit * strategy.loss_factor)
+                strategy.backward(lambda: weighted.backward(retain_graph=retain_graph), contributes)
             if not keeps:
                 # Dropped, not multiplied by zero: the mean of nothing is NaN.
-                self._strategy.take_gradients()
+                self._reducer.take_gradients()
                 self._add_gradients(slot.gradients)
             slot.gradients = {}
 
         slot.weight += weight
         if self._ends_step and not self._alone:
-            totals, total = strategy.backward_and_sum(run_backward, self._ordinal, slot.weight, overlap=contributes)
+            totals, total = reducer.backward_and_sum(run_backward, self._ordinal, slot.weight, overlap=contributes)
         else:
-            strategy.backward(run_backward)
-            totals, total = self._strategy.take_gradients(), slot.weight
+            reducer.backward(run_backward)
+            totals, total = self._reducer.take_gradients(), slot.weight
         if not self._ends_step:
             slot.gradients = totals
             return {}
@@ -234,14 +241,14 @@ class Stepper:
         return self._unscale(totals if total else {}, unit * total)
 
     def _unscale(self, totals: dict[int, Tensor], divisor: float) -> dict[int, Tensor]:
-        layout = self._strategy.layout
-        values = [total._values() if total.is_sparse else layout.local(total) for total in totals.values()]
+        strategy = self._reducer.strategy
+        values = [total._values() if total.is_sparse else strategy.local(total) for total in totals.values()]
         if values and not math.isclose(divisor, 1.0, rel_tol=1e-15):
             torch._foreach_div_(values, divisor)
         # Sums are the same on every rank, so all ranks reach the same verdict.
-        overflowed = self._scale is not None and not layout.on_all_ranks(all_finite(values))
+        overflowed = self._scale is not None and not strategy.on_all_ranks(all_finite(values))
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
-        self._conclude(overflowed and not self._strategy.steps_apart)
+        self._conclude(overflowed and not self._reducer.steps_apart)
         if self._scale is not None:
             self._scale.update(overflowed)
         return {} if overflowed else totals
@@ -254,7 +261,7 @@ class Stepper:
             self._counted = True
 
     def _add_gradients(self, gradients: dict[int, Tensor]) -> None:
-        parameters = self._strategy.parameters
+        parameters = self._reducer.parameters
         for key, gradient in gradients.items():
             held = parameters[key].grad
             if held is None:

@@ -9,18 +9,18 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from potluck.training.step import Stepper
+from potluck.training.step import StepEngine
 from potluck.utils.errors import PotluckError
 from potluck.utils.patching import wrap_step
 
 
 def gate_optimizer(
-    optimizer: Optimizer, stepper: Stepper, before_step: Callable[[], None], global_mean: Callable[[Any], Any]
+    optimizer: Optimizer, engine: StepEngine, before_step: Callable[[], None], global_mean: Callable[[Any], Any]
 ) -> None:
     def step(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         closure = args[0] if args else kwargs.get("closure")
         if callable(closure):
-            if stepper.can_hold:
+            if engine.can_hold:
                 raise PotluckError(
                     "optimizer.step(closure) cannot skip a step, so it rules out accumulate, micro_batches and fp16. "
                     "Call run.backward before optimizer.step(), or drop those settings."
@@ -28,10 +28,10 @@ def gate_optimizer(
             kwargs.pop("closure", None)
             return plain(functools.partial(_agreed_loss, closure, before_step, global_mean), *args[1:], **kwargs)
         before_step()
-        if not stepper.has_run and any(p.grad is not None for g in optimizer.param_groups for p in g["params"]):
+        if not engine.has_run and any(p.grad is not None for g in optimizer.param_groups for p in g["params"]):
             raise PotluckError("optimizer.step() came before any run.backward. Replace loss.backward() with it.")
-        stepper.optimizer_called()
-        return None if stepper.holds else plain(*args, **kwargs)
+        engine.optimizer_called()
+        return None if engine.holds else plain(*args, **kwargs)
 
     wrap_step(optimizer, step)
 
@@ -47,11 +47,11 @@ def is_scheduler(candidate: Any) -> bool:
     return isinstance(getattr(candidate, "optimizer", None), Optimizer) and callable(getattr(candidate, "step", None))
 
 
-def gate_scheduler(scheduler: Any, stepper: Stepper) -> None:
+def gate_scheduler(scheduler: Any, engine: StepEngine) -> None:
     plain = type(scheduler)
 
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return None if stepper.holds_schedule else plain.step(self, *args, **kwargs)
+        return None if engine.holds_schedule else plain.step(self, *args, **kwargs)
 
     def as_plain(self: Any, protocol: int) -> tuple[Any, ...]:
         return object.__new__, (plain,), vars(self)

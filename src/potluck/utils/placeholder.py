@@ -25,7 +25,7 @@ def needs_no_values(function: Any) -> bool:
     return name_of(function) in _ABOUT
 
 
-class StandIn(Tensor):
+class PlaceholderTensor(Tensor):
     @classmethod
     def shaped(cls, shape: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool = False) -> Self:
         options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": requires_grad}

@@ -10,7 +10,7 @@ _WIDTH = 20
 _LINE_SECONDS = 5.0
 
 
-class Transfer:
+class TransferBar:
     """Redrawn on a terminal; in a pipe, a line now and then, and one at the end."""
 
     def __init__(self, label: str, total: int, shows: bool = True) -> None:

@@ -21,7 +21,7 @@ from potluck.cli.check.comparison import FINDINGS
 from potluck.config.process_info import CHECK_VARIABLE
 from potluck.data import fingerprint, randomness
 from potluck.data.loader import PreparedLoader
-from potluck.data.loop_tracker import Pass, Watcher
+from potluck.data.loop_tracker import Callback, LoaderPass
 from potluck.training.run import Run
 from potluck.utils import wire
 from potluck.utils.errors import PeerLostError
@@ -32,11 +32,11 @@ _UPDATE_TOLERANCE = 0.05
 
 
 def install() -> None:
-    determinism.calm_torch()
+    determinism.make_torch_deterministic()
     potluck.Run = CheckedRun  # type: ignore[misc]
 
 
-class CheckedRun(Run, Watcher):
+class CheckedRun(Run, Callback):
     _IMPOSED: ClassVar[dict[str, Any]] = {
         **{"precision": "fp32", "sync": "exact", "log_to": [], "progress": False},
         **{"checkpoint_dir": None, "checkpoint_every": None},
@@ -55,14 +55,14 @@ class CheckedRun(Run, Watcher):
         self._weights: dict[str, Tensor] = {}
         self._random_at_batch = b""
         self._tolerance = 1e-9
-        self._parts.cursor.watchers.append(self)
+        self._runtime.loop_tracker.callbacks.append(self)
 
     def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: Any = None) -> Any:
         prepared = super().prepare(*objects, dtype=dtype)
         items = [prepared] if len(objects) == 1 else prepared
         models = [item for item in items if isinstance(item, nn.Module)]
         for model in models:
-            determinism.calm_model(model)
+            determinism.make_model_deterministic(model)
         self._name_parameters(models)
         self._prepares += 1
         # Unseeded shuffles and weights are no mistake, since rank 0 draws them for everyone.
@@ -76,22 +76,22 @@ class CheckedRun(Run, Watcher):
         return prepared
 
     def save(self, dir: Any) -> None:
-        self._group.meet("run.save")
+        self._comm.all_gather_bytes("run.save")
 
-    def batch_loaded(self, loop: Pass) -> None:
+    def on_batch_start(self, loop: LoaderPass) -> None:
         self._random_at_batch = wire.encode(randomness.get_states())
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         if loop.has_trained:
             self._settle()
 
-    def pass_ended(self, loop: Pass) -> None:
+    def on_pass_end(self, loop: LoaderPass) -> None:
         # Before the code that follows an epoch, which is where scripts save.
         if loop.has_trained and loop.is_finished:
             self._leave()
 
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
-        loop = self._parts.cursor.latest()
+        loop = self._runtime.loop_tracker.latest()
         if (loop is None or not loop.is_open) and self._steps_done >= self._steps:
             self._leave()
         draws = loop is not None and self._random_at_batch != wire.encode(randomness.get_states())
@@ -111,12 +111,12 @@ class CheckedRun(Run, Watcher):
         if loop is None and count is None:
             self._differ("batches", "the batch was not divided", causes.UNPREPARED_LOADER)
         same = len(samples) == len(one["samples"]) and all(map(fingerprint.agree, samples, one["samples"]))
-        if not all(self._group.meet_json("potluck check", same)):
+        if not all(self._comm.all_gather_json("potluck check", same)):
             self._differ("batches", "they hold other samples than on 1 device", causes.UNSEEDED_DATA)
         self._compare_numbers(mine, one, count, draws or collate_draws)
 
     def _compare_numbers(self, mine: dict[str, Any], one: dict[str, Any], count: Any, draws: bool) -> None:
-        loss, share = self.mean(mine["loss"], count), self._parts.cursor.share
+        loss, share = self.mean(mine["loss"], count), self._runtime.loop_tracker.share
         misfit = causes.worst_misfit(mine["gradients"], one["gradients"], 10 * self._tolerance)
         if not causes.is_close(loss, one["loss"], self._tolerance):
             what, detail = "loss", f"{one['loss']:.7g} on 1 device, {loss:.7g} on {self.world_size}"
@@ -125,11 +125,11 @@ class CheckedRun(Run, Watcher):
         else:
             return
         report = wire.encode([mine["loss"], mine["sketch"], draws])
-        reports = [wire.decode(raw) for raw in self._group.meet("potluck check", report)]
+        reports = [wire.decode(raw) for raw in self._comm.all_gather_bytes("potluck check", report)]
         losses, sketches, drew = zip(
             *(r for rank, r in enumerate(reports) if not share or share.sizes[rank]), strict=True
         )
-        facts = count is not None, any(drew), self._parts.replicas.joins_statistics
+        facts = count is not None, any(drew), self._runtime.reducer.joins_statistics
         evidence = causes.Evidence(one["loss"], one["sketch"], list(losses), list(sketches), *facts)
         self._differ(what, detail, causes.cause_of(evidence, self._tolerance))
 
@@ -151,7 +151,7 @@ class CheckedRun(Run, Watcher):
             hook.remove()
         return torch.cat([torch.zeros(0, dtype=torch.double), *parts.values()])
 
-    def _describe_batch(self, loop: Pass | None) -> tuple[list[fingerprint.Digest], bool]:
+    def _describe_batch(self, loop: LoaderPass | None) -> tuple[list[fingerprint.Digest], bool]:
         """The global batch's digests, and whether collating it draws random numbers."""
         if loop is None or loop.share is None:
             return [], False
@@ -182,7 +182,7 @@ class CheckedRun(Run, Watcher):
             rounding = 1e-3 * self._tolerance * sum(float(weight.norm()) ** 2 for weight in one.values()) ** 0.5
             is_off = sum(error**2 for error in errors.values()) ** 0.5 > _UPDATE_TOLERANCE * update + rounding
             worst = max(errors, key=errors.__getitem__) if is_off else None
-            for rank, name in enumerate(self._group.meet_json("potluck check", worst)):
+            for rank, name in enumerate(self._comm.all_gather_json("potluck check", worst)):
                 if name is not None:
                     self._differ("weights", f"{name} is furthest off, on rank {rank}", causes.OTHER_UPDATE)
             self._take_weights(one)
@@ -194,7 +194,7 @@ class CheckedRun(Run, Watcher):
             for name, parameter in model.named_parameters():
                 is_taken = name in self._labels.values()
                 self._labels.setdefault(parameter, f"{name} (#{len(self._labels)})" if is_taken else name)
-        parameters = self._parts.replicas.parameters
+        parameters = self._runtime.reducer.parameters
         self._names = {p: self._labels.get(p, f"parameter {key}") for key, p in enumerate(parameters)}
         coarsest = max((torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()), default=0.0)
         self._tolerance = min(max(1e-9, 400 * coarsest), 0.02)
@@ -229,7 +229,7 @@ class CheckedRun(Run, Watcher):
     def _leave(self) -> NoReturn:
         """At once, so that no `finally` or exit handler saves a half-trained model over a good one."""
         with contextlib.suppress(PeerLostError):
-            self._group.meet("the end of potluck check")
+            self._comm.all_gather_bytes("the end of potluck check")
         sys.stdout.flush()
         os._exit(0)
 

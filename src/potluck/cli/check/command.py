@@ -29,6 +29,6 @@ def check(
     virtual = virtual or 2
     flags = {"virtual": virtual, "shares": shares or [2] + [1] * (virtual - 1), "accumulate": accumulate}
     job = plan_job(script, arguments or [], flags, cpu)
-    is_same, verdict = common.run(lambda: comparison.rehearse(job, steps))
+    is_same, verdict = common.run(lambda: comparison.compare_runs(job, steps))
     print(verdict)
     raise typer.Exit(0 if is_same else 1)

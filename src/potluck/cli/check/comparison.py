@@ -16,7 +16,7 @@ from potluck.utils.errors import PotluckError, say
 FINDINGS = "findings.json"
 
 
-async def rehearse(job: Job, steps: int) -> tuple[bool, str]:
+async def compare_runs(job: Job, steps: int) -> tuple[bool, str]:
     """Whether the runs agree, and a report."""
     job.require_shares_for(job.ranks, "device")
     job = dataclasses.replace(job, memory=None, speeds=None, link=None)

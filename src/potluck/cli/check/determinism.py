@@ -19,7 +19,7 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 _RATES = ("dropout", "drop_prob", "layerdrop", "drop_path_prob")
 
 
-def calm_torch() -> None:
+def make_torch_deterministic() -> None:
     """Patched, not run under a mode, because activation checkpointing computes again outside any mode."""
     functional: Any = nn.functional
     for name in _DROPOUTS:
@@ -27,7 +27,7 @@ def calm_torch() -> None:
     torch.dropout = lambda input, *_, **__: input  # type: ignore[assignment, unused-ignore]
     attend, enter_autocast, save = functional.scaled_dot_product_attention, torch.autocast.__init__, torch.save
 
-    def attend_calmly(*args: Any, **kwargs: Any) -> Any:
+    def attend_without_dropout(*args: Any, **kwargs: Any) -> Any:
         kwargs.pop("dropout_p", None)
         return attend(*args[:4], *([0.0, *args[5:]] if len(args) > 4 else []), **kwargs)
 
@@ -41,13 +41,13 @@ def calm_torch() -> None:
         if not isinstance(f, str | os.PathLike):
             save(obj, f, *args, **kwargs)
 
-    functional.scaled_dot_product_attention = attend_calmly
+    functional.scaled_dot_product_attention = attend_without_dropout
     torch.autocast.__init__ = no_autocast  # type: ignore[method-assign]
     torch.save = save_nowhere
     safetensors.torch.save_file = lambda *_, **__: None
 
 
-def calm_model(model: nn.Module) -> None:
+def make_model_deterministic(model: nn.Module) -> None:
     # TF32 rounds far more coarsely than the differences that are looked for.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     for module in model.modules():

@@ -45,7 +45,7 @@ def _flat(weights: dict[str, Any]) -> torch.Tensor:
 
 def main() -> None:
     run = _TrialRun()
-    parts, size = run._parts, _BATCH * run.accumulate
+    runtime, size = run._runtime, _BATCH * run.accumulate
     torch.manual_seed(0)
     blocks = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(max(2, run.world_size)))
     # A loss that is small enough never to overflow at fp16's first scale, which would skip a step.
@@ -53,10 +53,10 @@ def main() -> None:
     data, start = TensorDataset(points, (points[:, 0] > 0).long()), _flat(model.state_dict())
     expected = _train(copy.deepcopy(model), DataLoader(data, size), None)
     error = float((_train(model, DataLoader(data, _BATCH), run) - expected).norm() / (expected - start).norm())
-    allowed = max(_TOLERANCES[name] for name in parts.terms.precisions) if parts.replicas.is_exact else 0.9
+    allowed = max(_TOLERANCES[name] for name in runtime.resolved.precisions) if runtime.reducer.is_exact else 0.9
     ran = (
-        f"{run.world_size} rank(s) on {run.device.type}, {'/'.join(dict.fromkeys(parts.terms.precisions))}, "
-        f"{parts.replicas.layout.name}, {'exact' if parts.replicas.is_exact else 'inexact'} sync"
+        f"{run.world_size} rank(s) on {run.device.type}, {'/'.join(dict.fromkeys(runtime.resolved.precisions))}, "
+        f"{runtime.reducer.strategy.name}, {'exact' if runtime.reducer.is_exact else 'inexact'} sync"
     )
     if not error <= allowed:
         sys.exit(f"{ran}: the weights are off plain PyTorch's by {error:.1%} of their change. Run `potluck doctor`.")

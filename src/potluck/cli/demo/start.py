@@ -9,7 +9,7 @@ from potluck.distributed.pool import sockets
 from potluck.distributed.pool.invite import Invite, url_of
 from potluck.distributed.pool.relay import Relay
 from potluck.hardware.count import count_cores
-from potluck.launcher.endpoint import Venue
+from potluck.launcher.endpoint import Endpoint
 from potluck.launcher.host import Host
 from potluck.launcher.job import Job
 from potluck.launcher.join import join_pool
@@ -40,7 +40,7 @@ async def through_a_relay(cpu: bool) -> None:
             joiners.append(asyncio.create_task(join_pool(job, Invite.decode(invite), patience=10)))
 
         try:
-            await Host(_job(1, cpu), machines=2).run(Venue(relay=url), join)
+            await Host(_job(1, cpu), machines=2).run(Endpoint(relay=url), join)
         finally:
             # The host reports the joiner's failures too.
             await asyncio.gather(*joiners, return_exceptions=True)

@@ -10,15 +10,15 @@ import torch
 from potluck.cli.plan.cards import Card
 from potluck.cli.plan.timing import Rates, rates_of, time_steps
 from potluck.config.settings import Settings
-from potluck.parallel.balancing.timing import Lap
-from potluck.parallel.footprint.peaks import Footprint, Seat
-from potluck.parallel.strategies.shard_units import gathered_together
+from potluck.parallel.balancing.timing import StepTiming
+from potluck.parallel.footprint.peaks import DeviceSlot, Footprint
+from potluck.parallel.strategies.shard_units import shard_units
 from potluck.parallel.strategies.split import stages
 
 #: Bytes a second between devices of one machine, and the wait for one exchange.
 _PCIE, _LOOPBACK, _LOCAL_DELAY = 8e9, 1e9, 1e-4
 #: For an optimizer that runs on the CPU of a machine that was not measured.
-_HOST_BANDWIDTH = 20e9
+_CPU_BANDWIDTH = 20e9
 #: Real steps are timed only on a batch that should take no longer than this.
 _LONGEST_TIMED_STEP = 6.0
 
@@ -36,14 +36,14 @@ class StepClock:
         self,
         footprint: Footprint,
         cards: list[Card],
-        seats: list[Seat],
+        slots: list[DeviceSlot],
         precisions: list[str],
         optimizer: str,
         link: tuple[float, float] | None,
     ) -> None:
         self._footprint = footprint
         self._cards = cards
-        self._seats = seats
+        self._slots = slots
         self._precisions = precisions
         self._optimizer = optimizer
         self._link = link
@@ -55,31 +55,33 @@ class StepClock:
         computes, updates, is_measured = self._each_device(strategy, settings, may_measure)
         return (sum(computes) if strategy == "split" else max(computes)) + max(updates), is_measured
 
-    def laps(self, settings: Settings, may_measure: bool) -> list[Lap]:
+    def timings(self, settings: Settings, may_measure: bool) -> list[StepTiming]:
         """Each replica's step, as a pool would time it."""
-        footprint, laps = self._footprint, []
+        footprint, timings = self._footprint, []
         computes, updates, _ = self._each_device("replicate", settings, may_measure)
-        for rank, share in enumerate(footprint.shares("replicate", self._seats, settings)):
+        for rank, share in enumerate(footprint.shares("replicate", self._slots, settings)):
             rates = rates_of(self._cards[rank], self._precisions[rank], self._threads)
             trace, samples = (
-                footprint.trace(self._seats[rank], settings),
+                footprint.trace(self._slots[rank], settings),
                 math.ceil(share / (settings.micro_batches or 1)),
             )
             growth = rates.seconds(trace, 2 * samples) / rates.seconds(trace, samples) - 1
             scaling = computes[rank] * min(growth, 1.0)
-            laps.append(Lap(share, footprint.batch, footprint.batch, scaling, computes[rank] - scaling + updates[rank]))
-        return laps
+            timings.append(
+                StepTiming(share, footprint.batch, footprint.batch, scaling, computes[rank] - scaling + updates[rank])
+            )
+        return timings
 
     def _each_device(
         self, strategy: str, settings: Settings, may_measure: bool
     ) -> tuple[list[float], list[float], bool]:
         """Seconds in forward and backward, and in the update."""
         footprint, width = self._footprint, len(self._cards) // (settings.replicas or 1)
-        places = footprint.placement(self._seats, settings) if strategy == "split" else {}
+        places = footprint.placement(self._slots, settings) if strategy == "split" else {}
         computes, updates, is_measured = [], [], False
         corrections = self._corrections if may_measure else {}
         known: dict[object, float] = {}
-        for rank, share in enumerate(footprint.shares(strategy, self._seats, settings)[: width if places else None]):
+        for rank, share in enumerate(footprint.shares(strategy, self._slots, settings)[: width if places else None]):
             card, rates = self._cards[rank], rates_of(self._cards[rank], self._precisions[rank], self._threads)
             pieces = min(settings.micro_batches or 1, share)
             samples = math.ceil(share / pieces)
@@ -89,14 +91,14 @@ class StepClock:
             correction = corrections.get(card, _Correction())
             units = {unit for unit, stage in places.items() if stage == rank} if places else None
             if (key := (card, samples, rank if places else 0)) not in known:
-                known[key] = rates.seconds(footprint.trace(self._seats[rank], settings), samples, units)
+                known[key] = rates.seconds(footprint.trace(self._slots[rank], settings), samples, units)
             computes.append(pieces * known[key] * correction.computing)
             own = (
                 size for name, size in footprint.trained.items() if not units or stages.unit_of(name, places) in units
             )
             trained = sum(own) / (width if strategy == "shard" else 1)
             if settings.offload_optimizer and card.is_gpu:
-                updates.append(footprint.cost.passes * trained / _HOST_BANDWIDTH + 3 * trained / _PCIE)
+                updates.append(footprint.cost.passes * trained / _CPU_BANDWIDTH + 3 * trained / _PCIE)
             else:
                 updates.append(footprint.cost.passes * trained / rates.bytes * correction.updating)
         return computes, updates, is_measured
@@ -112,24 +114,24 @@ class StepClock:
         copies = count if strategy == "replicate" else settings.replicas or 1
         width, trained = count // copies, sum(footprint.trained.values())
         summing = (2 * (copies - 1) / copies * trained / width / rate + 2 * delay) * (copies > 1)
-        share = max(footprint.shares(strategy, self._seats, settings))
+        share = max(footprint.shares(strategy, self._slots, settings))
         pieces = min(settings.micro_batches or 1, share)
         if strategy == "shard":
             moved = (2 * sum(footprint.sizes.values()) + trained) * (width - 1) / width
-            return summing + pieces * (moved / rate + 6 * len(gathered_together(footprint.workload.model)) * delay)
+            return summing + pieces * (moved / rate + 6 * len(shard_units(footprint.workload.model)) * delay)
         if strategy == "split":
-            crossings = footprint.crossings(self._seats, settings, share)
+            crossings = footprint.crossings(self._slots, settings, share)
             return summing + sum(2 * (size / rate + pieces * delay) for size in crossings) + 4 * pieces * delay
         return summing
 
     def _measure(self, rank: int, rates: Rates, samples: int, settings: Settings) -> _Correction:
-        footprint, card, seat = self._footprint, self._cards[rank], self._seats[rank]
-        trace = footprint.trace(seat, settings)
+        footprint, card, slot = self._footprint, self._cards[rank], self._slots[rank]
+        trace = footprint.trace(slot, settings)
         update = footprint.cost.passes * sum(footprint.trained.values()) / rates.bytes
         while samples > 1 and rates.seconds(trace, samples) + update > _LONGEST_TIMED_STEP:
             samples //= 2
         plain = dataclasses.replace(settings, micro_batches=None, offload_optimizer=None)
-        need = footprint.peak_alone(seat, plain, samples).total
+        need = footprint.peak_alone(slot, plain, samples).total
         room = card.memory if card.is_gpu else psutil.virtual_memory().available
         if rates.seconds(trace, samples) + update > _LONGEST_TIMED_STEP or 1.5 * need > room:
             return _Correction()

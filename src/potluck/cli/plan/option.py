@@ -16,10 +16,10 @@ from potluck.hardware import devices, precision
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.hardware.headroom import ALLOCATOR_WASTE, DRIVER_BYTES
 from potluck.parallel.balancing import choice as sync_choice
-from potluck.parallel.balancing.forecast import Job, Load, forecast
+from potluck.parallel.balancing.forecast import JobLength, Traffic, forecast
 from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.balancing.topology import parts_by_memory
-from potluck.parallel.footprint.peaks import Footprint, Peak, Seat, simplest_first
+from potluck.parallel.footprint.peaks import DeviceSlot, Footprint, Peak, simplest_first
 from potluck.parallel.strategies.split import stages
 from potluck.parallel.sync.gradient_codec import compressed_bytes
 
@@ -35,12 +35,12 @@ class Option:
         self._link = request.link if len(cards) > 1 else None
         self._choices = [precision.choose(request.settings.precision or "fp32", _facts_of(card)) for card in cards]
         parts = parts_by_memory([card.memory for card in cards])
-        self._seats = [
-            Seat(card.is_gpu, AUTOCAST_DTYPES.get(choice.precision), part)
+        self._slots = [
+            DeviceSlot(card.is_gpu, AUTOCAST_DTYPES.get(choice.precision), part)
             for card, choice, part in zip(cards, self._choices, parts, strict=True)
         ]
         precisions = [choice.precision for choice in self._choices]
-        self._clock = StepClock(footprint, cards, self._seats, precisions, request.optimizer, self._link)
+        self._clock = StepClock(footprint, cards, self._slots, precisions, request.optimizer, self._link)
         self._refusals: dict[str, str] = {}
 
     def assess(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Option:
         names = simplest_first([card.device for card in self._cards], settings, self._link is not None)
         for name in [settings.strategy] if settings.strategy in names else names:
             try:
-                yield name, self._footprint.peaks(name, self._seats, settings, "auto" if self._link else "exact")
+                yield name, self._footprint.peaks(name, self._slots, settings, "auto" if self._link else "exact")
             except stages.CannotSplitError as error:
                 if settings.strategy == name:
                     raise
@@ -105,7 +105,7 @@ class Option:
         need = (sum(self._footprint.sizes.values()) + trained + state) * (settings.replicas or 1)
         return need < sum(card.memory for card in self._cards)
 
-    def _describe(self, card: Card, choice: precision.Choice, peak: Peak) -> dict[str, Any]:
+    def _describe(self, card: Card, choice: precision.PrecisionChoice, peak: Peak) -> dict[str, Any]:
         kinds = {f"{kind}_bytes": size for kind, size in dataclasses.asdict(peak).items()}
         sizes = {"peak_tensor_bytes": peak.total, "allowance_bytes": _allowance(peak), "memory_bytes": card.memory}
         return {"name": card.name, "precision": choice.precision, **kinds, **sizes}
@@ -135,20 +135,20 @@ class Option:
         footprint, ranks = self._footprint, len(self._cards)
         # Beyond two machines, the host's link carries each message once for every other machine.
         speed = LinkSpeed(link[1] / 2 * min(ranks - 1, 2), link[0] / (ranks - 1) ** 2)
-        load = Load(speed, ranks, sum(footprint.trained.values()), compressed_bytes(*footprint.trained_parameters()))
-        laps = self._clock.laps(settings, may_measure)
+        load = Traffic(speed, ranks, sum(footprint.trained.values()), compressed_bytes(*footprint.trained_parameters()))
+        timings = self._clock.timings(settings, may_measure)
         roomy = [own for own in self._hardware.machines if self._holds_the_job(own, settings)]
-        alone = sync_choice.seconds_alone(laps, roomy) if roomy else None
-        chosen = sync_choice.choose(load, laps, alone)
+        alone = sync_choice.seconds_alone(timings, roomy) if roomy else None
+        chosen = sync_choice.choose(load, timings, alone)
         step = chosen.steps[chosen.method]
         if alone is None:
             return chosen.method, step, None
-        return chosen.method, step, forecast(load, Job(self._request.steps), chosen.method, step, alone)._asdict()
+        return chosen.method, step, forecast(load, JobLength(self._request.steps), chosen.method, step, alone)._asdict()
 
     def _holds_the_job(self, ranks: range, settings: Settings) -> bool:
         """In micro-batches, if need be."""
         pieces = dataclasses.replace(settings, micro_batches=self._footprint.batch)
-        peak = self._footprint.peak_alone(self._seats[ranks.start], pieces, 1)
+        peak = self._footprint.peak_alone(self._slots[ranks.start], pieces, 1)
         return peak.total + _allowance(peak) <= self._cards[ranks.start].memory
 
     def _command(self, strategy: str, settings: Settings) -> str:

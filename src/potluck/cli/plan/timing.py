@@ -16,7 +16,7 @@ from potluck.hardware.autocast import Autocast
 from potluck.hardware.emulation import ProductsInFp32
 from potluck.parallel.footprint.peaks import Footprint
 from potluck.parallel.footprint.trace import Trace, at_batch
-from potluck.parallel.memory.apply import fit_savers
+from potluck.parallel.memory.apply import apply_savers
 from potluck.utils import tree
 from potluck.utils.errors import Notes
 
@@ -76,7 +76,7 @@ def time_steps(
     """Median seconds in forward and backward, and in the update, with random weights."""
     workload, device = footprint.workload, torch.device(card.device or "cpu")
     model = workload.rebuilt(lambda like: _plausible(like, workload.dtype_of(like), device))
-    fit_savers(model, asked, False, int, Notes(speaks=False))
+    apply_savers(model, asked, False, int, Notes(speaks=False))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = _OPTIMIZERS.get(optimizer_name, _OPTIMIZERS["adamw-fused"])(trained, lr=1e-6)
     autocast, batch = Autocast(device, precision), tree.to_device(workload.batch(samples), device)
@@ -91,12 +91,12 @@ def time_steps(
         optimizer.step()
         optimizer.zero_grad()
 
-    laps: list[tuple[float, float]] = []
+    timings: list[tuple[float, float]] = []
     with _on_threads(threads):
         # The first step makes the optimizer's state.
-        while len(laps) <= _MOST_TIMED_STEPS and sum(map(sum, laps[1:])) < _TIMED_SECONDS:
-            laps.append((_time(compute, device), _time(update, device)))
-    return sorted(laps[1:], key=sum)[(len(laps) - 2) // 2]
+        while len(timings) <= _MOST_TIMED_STEPS and sum(map(sum, timings[1:])) < _TIMED_SECONDS:
+            timings.append((_time(compute, device), _time(update, device)))
+    return sorted(timings[1:], key=sum)[(len(timings) - 2) // 2]
 
 
 def _plausible(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

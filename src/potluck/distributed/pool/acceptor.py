@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed
 
 from potluck.distributed.pool import relay, sockets
 from potluck.distributed.pool.channel import DOUBT_SECONDS, TICK_SECONDS
-from potluck.distributed.pool.handshake_limits import Lobby
+from potluck.distributed.pool.handshake_limits import HandshakeLimiter
 from potluck.distributed.pool.identity import HostIdentity
 from potluck.distributed.pool.invite import Invite, url_of
 from potluck.distributed.pool.link import Link, LinkLostError, NotTrustedError
@@ -30,7 +30,7 @@ _REFUSALS: dict[int | None, str] = {relay.ROOM_TAKEN: "another host uses this in
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vEthernet", "vmnet", "vboxnet")
 
 
-class Door:
+class Acceptor:
     def __init__(self, identity: HostIdentity, admit: Callable[[Link, dict[str, Any]], Awaitable[None]]) -> None:
         """`admit` gets each authenticated link with its greeting, and owns the link until it returns."""
         self._context = identity.context()
@@ -38,14 +38,14 @@ class Door:
         self._server: Server | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproven: dict[Any, None] = {}
-        self._lobby = Lobby()
+        self._limiter = HandshakeLimiter()
         self._claim = secrets.token_hex(16)
         self._haste = 1.0
         self._notes = Notes(speaks=True)
 
     async def listen(self, host: str, port: int) -> str:
         """The URL at which others can reach this door."""
-        self._server = await sockets.listen(self._answer_directly, host, port, lobby=self._lobby)
+        self._server = await sockets.listen(self._answer_directly, host, port, limiter=self._limiter)
         return url_of(_own_address() if host in ("0.0.0.0", "::") else host, sockets.bound_port(self._server))
 
     async def wait_at_relay(self, invite: Invite, patience: float, in_doubt: Callable[[], bool]) -> None:
@@ -123,7 +123,7 @@ class Door:
             async with asyncio.timeout(sockets.HANDSHAKE_SECONDS):
                 await link.shake_hands()
                 greeting = (await link.receive()).message()
-            self._lobby.let_in(connection)
+            self._limiter.let_in(connection)
             self._unproven.pop(asyncio.current_task(), None)
             await self._admit(link, greeting)
         except NotTrustedError:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.distributed.pool.frames import Header
 from potluck.distributed.pool.mailbox import Mailbox
 from potluck.distributed.pool.packets import EVERYONE
@@ -36,17 +36,17 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def join_process_group(place: Place) -> Mailbox:
-    assert place.pool_port is not None
-    mailbox = Mailbox(place.pool_port, place.pool_token, place.rank)
+def join_process_group(info: ProcessInfo) -> Mailbox:
+    assert info.pool_port is not None
+    mailbox = Mailbox(info.pool_port, info.pool_token, info.rank)
     atexit.register(mailbox.close)
 
     def create(options: Any, _: Any) -> "PoolGroup":
-        ranks = list(options.global_ranks_in_group) or list(range(place.world_size))
-        return PoolGroup(mailbox, options.group_rank, ranks, options.group_id, len(ranks) == place.world_size)
+        ranks = list(options.global_ranks_in_group) or list(range(info.world_size))
+        return PoolGroup(mailbox, options.group_rank, ranks, options.group_id, len(ranks) == info.world_size)
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
-    dist.init_process_group(NAME, store=dist.HashStore(), rank=place.rank, world_size=place.world_size)
+    dist.init_process_group(NAME, store=dist.HashStore(), rank=info.rank, world_size=info.world_size)
     return mailbox
 
 

@@ -13,7 +13,7 @@ from websockets.asyncio.server import ServerConnection
 _SMALL_READ, _REST_SECONDS = 16 * 1024, 0.004
 
 
-class _Gulping(Connection):
+class _Coalescing(Connection):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         transport: Any = self.transport
@@ -27,9 +27,9 @@ class _Gulping(Connection):
             self.transport.resume_reading()
 
 
-class GulpingClient(_Gulping, ClientConnection):  # type: ignore[misc, unused-ignore]
+class CoalescingClient(_Coalescing, ClientConnection):  # type: ignore[misc, unused-ignore]
     pass
 
 
-class GulpingServer(_Gulping, ServerConnection):  # type: ignore[misc, unused-ignore]
+class CoalescingServer(_Coalescing, ServerConnection):  # type: ignore[misc, unused-ignore]
     pass

@@ -5,7 +5,7 @@ from typing import Any
 
 from websockets.asyncio.server import ServerConnection
 
-from potluck.distributed.pool.coalescing import GulpingServer
+from potluck.distributed.pool.coalescing import CoalescingServer
 
 MOST_WAITING = 128
 MOST_BYTES = 32 * 1024
@@ -17,14 +17,14 @@ def address_of(connection: ServerConnection) -> str:
     return str((connection.remote_address or [""])[0])
 
 
-class Lobby:
+class HandshakeLimiter:
     """When it is full, the oldest connection from the busiest address goes. So strangers cannot hold the door shut."""
 
     def __init__(self) -> None:
         waiting: dict[ServerConnection, int] = {}
         self._waiting = waiting
 
-        class Guarded(GulpingServer):
+        class LimitedConnection(CoalescingServer):
             def connection_made(self, transport: Any) -> None:
                 super().connection_made(transport)
                 waiting[self] = 0
@@ -46,7 +46,7 @@ class Lobby:
                 waiting.pop(self, None)
                 super().connection_lost(exc)
 
-        self.connection_class: type[ServerConnection] = Guarded
+        self.connection_class: type[ServerConnection] = LimitedConnection
 
     def let_in(self, connection: object) -> None:
         if isinstance(connection, ServerConnection):

@@ -15,7 +15,7 @@ from websockets.asyncio.server import Server, ServerConnection
 from websockets.exceptions import ConnectionClosed
 
 from potluck.distributed.pool import sockets
-from potluck.distributed.pool.handshake_limits import Lobby, address_of
+from potluck.distributed.pool.handshake_limits import HandshakeLimiter, address_of
 from potluck.distributed.pool.sockets import HANDSHAKE_SECONDS, route_of
 
 #: Sent to a host once its room is open, and to a joiner once the host is on the line.
@@ -28,14 +28,14 @@ _IDLE_SECONDS = 60
 
 class Relay:
     def __init__(self) -> None:
-        self._lobby = Lobby()
+        self._limiter = HandshakeLimiter()
         self._hosts: dict[str, tuple[ServerConnection, str]] = {}
         self._tickets: dict[str, asyncio.Future[ServerConnection]] = {}
         self._calls: Counter[str] = Counter()
 
     async def listen(self, host: str, port: int) -> Server:
         _allow_open_files(4096)
-        return await sockets.listen(self._handle, host, port, lobby=self._lobby)
+        return await sockets.listen(self._handle, host, port, limiter=self._limiter)
 
     async def _handle(self, connection: ServerConnection) -> None:
         verb, name = route_of(connection)
@@ -62,7 +62,7 @@ class Relay:
             await host.close(FULL)
             return
         self._hosts[room] = host, claim
-        self._lobby.let_in(host)
+        self._limiter.let_in(host)
         try:
             await host.send(READY)
             while await _answers(host):
@@ -82,8 +82,8 @@ class Relay:
             if self._calls.total() > MOST_CALLS or self._calls[address] > MOST_CALLS_AN_ADDRESS:
                 await joiner.close(FULL)
                 return
-            self._lobby.let_in(joiner)
-            self._lobby.let_in(host)
+            self._limiter.let_in(joiner)
+            self._limiter.let_in(host)
             await joiner.send(READY)
             await asyncio.gather(_copy(joiner, host), _copy(host, joiner))
         finally:

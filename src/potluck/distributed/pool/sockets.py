@@ -13,8 +13,8 @@ from websockets.asyncio.connection import Connection
 from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import WebSocketException
 
-from potluck.distributed.pool.coalescing import GulpingClient
-from potluck.distributed.pool.handshake_limits import Lobby
+from potluck.distributed.pool.coalescing import CoalescingClient
+from potluck.distributed.pool.handshake_limits import HandshakeLimiter
 from potluck.distributed.pool.packets import MAX_BODY
 from potluck.utils.errors import PotluckError
 
@@ -39,7 +39,7 @@ async def dial(
     url: str, *, ping: bool = False, direct: bool = False, patience: float = HANDSHAKE_SECONDS
 ) -> ClientConnection:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "open_timeout": patience}
-    options["create_connection"] = GulpingClient
+    options["create_connection"] = CoalescingClient
     # A proxy that the environment names is honoured. Loopback goes direct, unless it is wss:// and the proxy is here.
     proxies = [proxy for scheme, proxy in getproxies().items() if scheme != "no"]
     is_out_of_reach = _is_local(url) and not (url.startswith("wss:") and all(map(_is_local, proxies)))
@@ -69,11 +69,13 @@ async def listen(
     port: int,
     *,
     ping: bool = False,
-    lobby: Lobby | None = None,
+    limiter: HandshakeLimiter | None = None,
 ) -> Server:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "backlog": 512}
     try:
-        return await serve(handler, host, port, create_connection=lobby.connection_class if lobby else None, **options)
+        return await serve(
+            handler, host, port, create_connection=limiter.connection_class if limiter else None, **options
+        )
     except OSError as error:
         raise PotluckError(
             f"cannot listen on {host}:{port}: {describe_failure(error)}. "

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from potluck.config import settings
 from potluck.integrations import stock_accelerate
 from potluck.integrations.accelerate import arguments, operations
-from potluck.integrations.accelerate.loader import Dealing
+from potluck.integrations.accelerate.loader import LoaderOptions
 from potluck.integrations.accelerate.metrics import gather_real_samples
 from potluck.integrations.accelerate.options import (
     DataLoaderConfiguration,
     GradientAccumulationPlugin,
     ProjectConfiguration,
 )
-from potluck.integrations.accelerate.preparing import Preparing
+from potluck.integrations.accelerate.preparing import PrepareMixin
 from potluck.integrations.accelerate.state import AcceleratorState
-from potluck.integrations.runtime import Harness, Library
+from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
 from potluck.parallel import consistency
 from potluck.utils.errors import SettingError
 
@@ -30,10 +30,12 @@ _CANNOT_RESUME = (
 )
 
 
-class Accelerator(Preparing):
+class Accelerator(PrepareMixin):
     """Accelerate's class of that name, with its arguments and its meanings. The command line overrules them."""
 
-    _LIBRARY = Library("potluck.accelerate", {"checkpoint_dir": "save_state and load_state"}, follows_speed=False)
+    _LIBRARY = LibraryProfile(
+        "potluck.accelerate", {"checkpoint_dir": "save_state and load_state"}, follows_speed=False
+    )
     #: No sample is repeated to fill a last batch, and BatchNorm sees the global one.
     _IS_EXACT = False
     #: Scripts look at these to tell which engine runs.
@@ -70,13 +72,15 @@ class Accelerator(Preparing):
             if gradient_accumulation_plugin
             else arguments.steps_from_launcher(gradient_accumulation_steps)
         )
-        harness = Harness(self._LIBRARY, arguments.as_settings(mixed_precision, 1 if steps is None else steps), cpu)
-        harness.replicas.keeps_norms_apart = not self._IS_EXACT
+        runtime = IntegrationRuntime(
+            self._LIBRARY, arguments.as_settings(mixed_precision, 1 if steps is None else steps), cpu
+        )
+        runtime.reducer.keeps_norms_apart = not self._IS_EXACT
         project = project_config or ProjectConfiguration()
         if project.project_dir is None:
             project.set_directories(project_dir)
-        dealing = Dealing(harness, configuration, [], list(rng_types or ["generator"]), self._IS_EXACT)
-        super().__init__(dealing, plugin, project, log_with, dynamo_backend)
+        loader_options = LoaderOptions(runtime, configuration, [], list(rng_types or ["generator"]), self._IS_EXACT)
+        super().__init__(loader_options, plugin, project, log_with, dynamo_backend)
         self.device_placement = device_placement
         self.step_scheduler_with_optimizer = step_scheduler_with_optimizer
         self.state = AcceleratorState()
@@ -109,7 +113,7 @@ class Accelerator(Preparing):
     @property
     def mixed_precision(self) -> str:
         """What really runs on this rank."""
-        return "no" if self._harness.terms.precision == "fp32" else self._harness.terms.precision
+        return "no" if self._runtime.resolved.precision == "fp32" else self._runtime.resolved.precision
 
     @property
     def native_amp(self) -> bool:
@@ -121,20 +125,20 @@ class Accelerator(Preparing):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """The loss is divided by `gradient_accumulation_steps`. Outside `no_sync`, gradients become the ranks' mean."""
-        harness, steps = self._harness, self.gradient_accumulation_steps
+        runtime, steps = self._runtime, self.gradient_accumulation_steps
         was_made_in_no_sync = loss.grad_fn is not None and loss.grad_fn._sequence_nr() in self._made_in_no_sync
         if syncs := not (self._is_in_no_sync or was_made_in_no_sync):
             self._made_in_no_sync = range(0)
         if self._looks_left:
             self._take_back_what_trains(loss)
         if self.use_distributed:
-            harness.adopt_new_parameters()
+            runtime.adopt_new_parameters()
         if not self._IS_EXACT:
-            harness.say_it_cannot_resume(_CANNOT_RESUME)
+            runtime.say_it_cannot_resume(_CANNOT_RESUME)
         loss = loss / steps if steps > 1 else loss
-        harness.averager.backward(loss, self._own_part(), syncs, lambda weighted: weighted.backward(**kwargs))
-        if syncs and self.use_distributed and self._shares_buffers and harness.replicas.is_exact:
-            consistency.copy_from_main([*_stored_buffers(self._models)], harness.group)
+        runtime.ddp.backward(loss, self._own_part(), syncs, lambda weighted: weighted.backward(**kwargs))
+        if syncs and self.use_distributed and self._shares_buffers and runtime.reducer.is_exact:
+            consistency.copy_from_main([*_stored_buffers(self._models)], runtime.comm)
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
@@ -165,12 +169,12 @@ class Accelerator(Preparing):
     def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[Any]:
         if autocast_handler is not None and not autocast_handler.enabled:
             return torch.autocast(self.device.type, enabled=False)
-        return self._harness.autocast()
+        return self._runtime.autocast()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Gradients are never left scaled, so this only completes a sync that is due."""
         if self.sync_gradients:
-            self._harness.averager.settle(self._own_part())
+            self._runtime.ddp.settle(self._own_part())
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         self.unscale_gradients()
@@ -196,7 +200,7 @@ class Accelerator(Preparing):
     def check_trigger(self) -> bool:
         """Whether any rank has called `set_trigger` since the last check."""
         mine, self._is_triggered = self._is_triggered, False
-        return any(self._harness.group.meet_json("check_trigger", mine))
+        return any(self._runtime.comm.all_gather_json("check_trigger", mine))
 
 
 def _stored_buffers(models: list[nn.Module]) -> Iterator[Tensor]:

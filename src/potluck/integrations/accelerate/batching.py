@@ -9,7 +9,7 @@ from typing import Any
 from potluck.data.shares import cut
 
 
-class Ending(enum.Enum):
+class LastBatch(enum.Enum):
     """What becomes of a last turn that is short."""
 
     #: It is filled with the first turn's samples, up to whole batches; or only until it divides evenly.
@@ -19,7 +19,7 @@ class Ending(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Turn:
+class GlobalBatch:
     #: The global batch, and each rank's number of its samples.
     samples: list[Any]
     sizes: tuple[int, ...]
@@ -28,23 +28,23 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Rules:
+class BatchingRules:
     ranks: int
     #: None where batches have no set size.
     batch_size: int | None
     drop_last: bool
     #: Each batch is a whole turn.
     splits: bool
-    ending: Ending
+    ending: LastBatch
 
     def count(self, batches: int, rank: int) -> int:
         """A rank's turns, given the loader's length."""
         if self.splits:
             return batches
         whole, spare = divmod(batches, self.ranks)
-        return whole + (not self.drop_last and spare > (rank if self.ending is Ending.UNEVEN else 0))
+        return whole + (not self.drop_last and spare > (rank if self.ending is LastBatch.UNEVEN else 0))
 
-    def turns(self, batches: Iterable[list[Any]]) -> Iterator[Turn]:
+    def global_batches(self, batches: Iterable[list[Any]]) -> Iterator[GlobalBatch]:
         width, source = 1 if self.splits else self.ranks, iter(batches)
         first = group = list(itertools.islice(source, width))
         while group:
@@ -56,28 +56,28 @@ class Rules:
                 yield self._filled(group, first)
             group = following
 
-    def _as_it_is(self, group: list[list[Any]]) -> Turn:
+    def _as_it_is(self, group: list[list[Any]]) -> GlobalBatch:
         samples = _joined(group)
-        if self.splits and self.ending is Ending.UNEVEN and self.batch_size:
+        if self.splits and self.ending is LastBatch.UNEVEN and self.batch_size:
             each = self.batch_size // self.ranks
             sizes = tuple(len(samples[rank * each : (rank + 1) * each]) for rank in range(self.ranks))
         elif self.splits:
             sizes = cut(len(samples), (1.0,) * self.ranks)
         else:
             sizes = (*map(len, group), *[0] * (self.ranks - len(group)))
-        return Turn(samples, sizes, len(samples))
+        return GlobalBatch(samples, sizes, len(samples))
 
-    def _filled(self, group: list[list[Any]], first: list[list[Any]]) -> Turn:
+    def _filled(self, group: list[list[Any]], first: list[list[Any]]) -> GlobalBatch:
         samples = _joined(group)
-        if self.ending in (Ending.FILLER, Ending.UNEVEN):
+        if self.ending in (LastBatch.FILLER, LastBatch.UNEVEN):
             return self._as_it_is(group)
         if self.batch_size is None:
             group = group + list(itertools.islice(itertools.cycle(first), self.ranks - len(group)))
-            return Turn(_joined(group), tuple(map(len, group)), len(samples))
+            return GlobalBatch(_joined(group), tuple(map(len, group)), len(samples))
         each = self.batch_size // self.ranks if self.splits else self.batch_size
-        each = -(-len(samples) // self.ranks) if self.ending is Ending.REPEAT_FEW else each
+        each = -(-len(samples) // self.ranks) if self.ending is LastBatch.REPEAT_FEW else each
         repeats = itertools.islice(itertools.cycle(_joined(first)), each * self.ranks - len(samples))
-        return Turn([*samples, *repeats], (each,) * self.ranks, len(samples))
+        return GlobalBatch([*samples, *repeats], (each,) * self.ranks, len(samples))
 
 
 def _joined(batches: list[list[Any]]) -> list[Any]:

@@ -11,20 +11,20 @@ import torch
 from torch.utils.data import DataLoader
 
 from potluck.config import settings
-from potluck.config.process_info import find_place
+from potluck.config.process_info import find_process_info
 from potluck.hardware.count import count_accelerators
 from potluck.integrations import process
 from potluck.integrations.accelerate import absent
 from potluck.integrations.accelerate.accelerator import Accelerator
-from potluck.integrations.accelerate.loader import Dealing, TurnLoader
+from potluck.integrations.accelerate.loader import AccelerateLoader, LoaderOptions
 from potluck.integrations.accelerate.options import DataLoaderConfiguration
 from potluck.integrations.accelerate.state import PartialState
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils.errors import SettingError, say
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
-    seed += find_place().rank if device_specific else 0
+    seed += find_process_info().rank if device_specific else 0
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -47,14 +47,16 @@ def prepare_data_loader(
     **options: Any,
 ) -> DataLoader[Any]:
     """`options` are the other fields of `DataLoaderConfiguration`."""
-    existing = process.current().harness
-    harness = existing if isinstance(existing, Harness) else Accelerator()._harness
-    if num_processes not in (None, harness.group.size) or process_index not in (None, harness.group.rank):
+    existing = process.current().runtime
+    runtime = existing if isinstance(existing, IntegrationRuntime) else Accelerator()._runtime
+    if num_processes not in (None, runtime.comm.size) or process_index not in (None, runtime.comm.rank):
         raise SettingError("prepare_data_loader deals to this run's own ranks. For others, use a DistributedSampler.")
     for name in options.keys() - DataLoaderConfiguration.__dataclass_fields__.keys():
         absent.refuse(name, "prepare_data_loader")
-    dealing = Dealing(harness, DataLoaderConfiguration(split_batches, **options), [], list(rng_types or ["generator"]))
-    return TurnLoader(dataloader, dealing, put_on_device)
+    loader_options = LoaderOptions(
+        runtime, DataLoaderConfiguration(split_batches, **options), [], list(rng_types or ["generator"])
+    )
+    return AccelerateLoader(dataloader, loader_options, put_on_device)
 
 
 def notebook_launcher(
@@ -91,12 +93,12 @@ class _RankedLogger(logging.LoggerAdapter[logging.Logger]):
     def log(self, level: int, msg: Any, *args: Any, **kwargs: Any) -> None:
         in_order, on_main = kwargs.pop("in_order", False), kwargs.pop("main_process_only", True)
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
-        place = find_place()
-        for rank in range(place.world_size) if in_order else [0 if on_main else place.rank]:
-            if rank == place.rank:
+        info = find_process_info()
+        for rank in range(info.world_size) if in_order else [0 if on_main else info.rank]:
+            if rank == info.rank:
                 super().log(level, msg, *args, **kwargs)
             if in_order:
-                process.current().group.meet("a log line in order")
+                process.current().comm.all_gather_bytes("a log line in order")
 
     def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, MutableMapping[str, Any]]:
         return msg, kwargs

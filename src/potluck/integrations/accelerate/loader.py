@@ -12,20 +12,20 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.data.loader import length_of, read_ahead
-from potluck.data.loop_tracker import Bookmark, Pass
+from potluck.data.loop_tracker import LoaderPass, LoaderPosition
 from potluck.data.prepare import require_same_data
 from potluck.data.shares import Share, cut, span
 from potluck.integrations.accelerate import samplers
-from potluck.integrations.accelerate.batching import Ending, Rules, Turn
+from potluck.integrations.accelerate.batching import BatchingRules, GlobalBatch, LastBatch
 from potluck.integrations.accelerate.operations import synchronize_rng_states
 from potluck.integrations.accelerate.options import DataLoaderConfiguration
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils import tree
 from potluck.utils.errors import SettingError
 
 
 @dataclass(eq=False, slots=True)
-class TurnShare(Share):
+class AccelerateShare(Share):
     real: int = 0
     #: Each rank's mean counts the same, whatever its size.
     counts_equally: bool = False
@@ -36,11 +36,11 @@ class TurnShare(Share):
 
 
 @dataclass(frozen=True)
-class Dealing:
-    harness: Harness
+class LoaderOptions:
+    runtime: IntegrationRuntime
     configuration: DataLoaderConfiguration
     #: The loaders whose loops are under way, the innermost last.
-    active: list["TurnLoader"]
+    active: list["AccelerateLoader"]
     rng_types: list[Any]
     #: No sample is repeated to fill a turn.
     is_exact: bool = False
@@ -60,7 +60,7 @@ class _OwnBatches:
     """This rank's indices, for code that builds another DataLoader from a prepared one, as Accelerate's does."""
 
     batch_sampler: Any
-    rules: Rules
+    rules: BatchingRules
     rank: int
 
     def __getattr__(self, name: str) -> Any:
@@ -69,21 +69,25 @@ class _OwnBatches:
         return getattr(self.batch_sampler, name)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        turns = self.rules.turns(map(list, self.batch_sampler))
-        return (turn.samples[span(turn.sizes, self.rank)] for turn in turns if turn.sizes[self.rank])
+        global_batches = self.rules.global_batches(map(list, self.batch_sampler))
+        return (
+            global_batch.samples[span(global_batch.sizes, self.rank)]
+            for global_batch in global_batches
+            if global_batch.sizes[self.rank]
+        )
 
     def __len__(self) -> int:
         return self.rules.count(len(self.batch_sampler), self.rank)
 
 
-class TurnLoader(DataLoader[Any]):
-    def __init__(self, loader: DataLoader[Any], dealing: Dealing, moves: bool) -> None:
+class AccelerateLoader(DataLoader[Any]):
+    def __init__(self, loader: DataLoader[Any], loader_options: LoaderOptions, moves: bool) -> None:
         # No `super().__init__`: this is a DataLoader only so that libraries which check the type accept it.
-        harness, options = dealing.harness, dealing.configuration
-        self._plain, self._dealing, self._moves = loader, dealing, moves
+        runtime, options = loader_options.runtime, loader_options.configuration
+        self._plain, self._loader_options, self._moves = loader, loader_options, moves
         self.iteration = self._skipped = 0
         self.end_of_dataloader = False
-        self.share: TurnShare | None = None
+        self.share: AccelerateShare | None = None
         #: None leaves it to the prepared models' mode. Only training batches are cut by the ranks' shares.
         self.is_for_training: bool | None = None
         self._is_stream = isinstance(loader.dataset, IterableDataset)
@@ -93,16 +97,16 @@ class TurnLoader(DataLoader[Any]):
         self.is_ready_made = batches is None
         self._source = loader.sampler if batches is None else batches
         if options.use_seedable_sampler and not self._is_stream:
-            self._source = samplers.made_seedable(self._source, options.data_seed, harness.process)
+            self._source = samplers.made_seedable(self._source, options.data_seed, runtime.process)
         self._generator: torch.Generator | None = None
         #: Set where each epoch's order must be repeatable by other ranks, and the sampler does not see to that.
         self._seed: int | None = None
-        if (harness.group.size > 1 or harness.place.machine) and not self._dispatches:
+        if (runtime.comm.size > 1 or runtime.info.machine) and not self._dispatches:
             self._take_generator()
-        self.rules = self._rules(harness.group.size)
+        self.rules = self._rules(runtime.comm.size)
         self._ahead = read_ahead(loader)
-        if harness.place.spans_machines and not (self._is_stream and self._dispatches):
-            self._ahead = require_same_data(loader, harness.table, spans_machines=True)[0]
+        if runtime.info.spans_machines and not (self._is_stream and self._dispatches):
+            self._ahead = require_same_data(loader, runtime.context, spans_machines=True)[0]
         self._given = _Given()
         self._inner = self._inner_loader()
 
@@ -112,14 +116,14 @@ class TurnLoader(DataLoader[Any]):
         return getattr(self._plain, name)
 
     def __len__(self) -> int:
-        return max(0, self.rules.count(len(self._plain), self._dealing.harness.group.rank) - self._skipped)
+        return max(0, self.rules.count(len(self._plain), self._loader_options.runtime.comm.rank) - self._skipped)
 
     @property
     def batch_sampler(self) -> Any:  # type: ignore[override]
-        group, plain = self._dealing.harness.group, self._plain.batch_sampler
+        comm, plain = self._loader_options.runtime.comm, self._plain.batch_sampler
         if plain is None or self._is_stream:
             return plain
-        return self._source if group.size == 1 else _OwnBatches(self._source, self.rules, group.rank)
+        return self._source if comm.size == 1 else _OwnBatches(self._source, self.rules, comm.rank)
 
     @property
     def total_batch_size(self) -> int | None:
@@ -145,10 +149,13 @@ class TurnLoader(DataLoader[Any]):
         self.rules = dataclasses.replace(self.rules, ranks=ranks)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        harness, active = self._dealing.harness, self._dealing.active
-        cursor, loop = harness.cursor, Pass("loader", Bookmark({}, []), length_of(self), harness.cursor.moment)
-        cursor.begin(loop)
-        on_want, self.end_of_dataloader = cursor.hooks("batch_wanted"), False
+        runtime, active = self._loader_options.runtime, self._loader_options.active
+        loop_tracker, loop = (
+            runtime.loop_tracker,
+            LoaderPass("loader", LoaderPosition({}, []), length_of(self), runtime.loop_tracker.moment),
+        )
+        loop_tracker.begin(loop)
+        on_want, self.end_of_dataloader = loop_tracker.hooks("on_batch_end"), False
         active.append(self)
         try:
             batches = self._open()
@@ -156,36 +163,38 @@ class TurnLoader(DataLoader[Any]):
             while current is not None:
                 (batch, self.share), current = current, next(batches, None)
                 self.end_of_dataloader = self.share.is_last = current is None
-                cursor.advance(loop, self.share)
-                yield tree.to_device(batch, harness.device) if self._moves else batch
+                loop_tracker.advance(loop, self.share)
+                yield tree.to_device(batch, runtime.device) if self._moves else batch
                 for hook in on_want:
                     hook(loop)
             self.iteration, loop.is_finished = self.iteration + 1, True
         finally:
             active.remove(self)
-            cursor.end(loop)
+            loop_tracker.end(loop)
 
     def _take_generator(self) -> None:
-        options = self._dealing.configuration
+        options = self._loader_options.configuration
         if self._is_stream:
             own = getattr(self._plain.dataset, "generator", None)
             self._generator = own if isinstance(own, torch.Generator) else None
             return
-        if self._dealing.is_exact and options.use_seedable_sampler and samplers.draws_globally(self._source):
+        if self._loader_options.is_exact and options.use_seedable_sampler and samplers.draws_globally(self._source):
             self._seed = torch.initial_seed() if options.data_seed is None else options.data_seed
         self._generator = samplers.own_generator(self._source)
 
-    def _rules(self, ranks: int) -> Rules:
-        options, size = self._dealing.configuration, getattr(self._source, "batch_size", None)
+    def _rules(self, ranks: int) -> BatchingRules:
+        options, size = self._loader_options.configuration, getattr(self._source, "batch_size", None)
         if options.split_batches and (size is None or size % ranks):
             raise SettingError(
                 f"split_batches cuts each batch among {ranks} ranks, and this loader's batch_size is {size}. "
                 f"Use a multiple of {ranks}."
             )
-        ending = Ending.REPEAT_FEW if self._dispatches else Ending.REPEAT
-        ending = ending if options.even_batches or self._is_stream or self._dispatches else Ending.UNEVEN
+        ending = LastBatch.REPEAT_FEW if self._dispatches else LastBatch.REPEAT
+        ending = ending if options.even_batches or self._is_stream or self._dispatches else LastBatch.UNEVEN
         drop_last = getattr(self._source, "drop_last", False)
-        return Rules(ranks, size, drop_last, options.split_batches, Ending.FILLER if self._dealing.is_exact else ending)
+        return BatchingRules(
+            ranks, size, drop_last, options.split_batches, LastBatch.FILLER if self._loader_options.is_exact else ending
+        )
 
     def _inner_loader(self) -> DataLoader[Any]:
         """A copy keeps a subclass, workers, pinning and every other option. DataLoader forbids setting its samplers."""
@@ -199,12 +208,12 @@ class TurnLoader(DataLoader[Any]):
         return inner
 
     def _reads_stream_plainly(self) -> bool:
-        harness = self._dealing.harness
-        return harness.group.size == 1 and not harness.has_regrouped
+        runtime = self._loader_options.runtime
+        return runtime.comm.size == 1 and not runtime.has_restarted
 
-    def _open(self) -> Iterator[tuple[Any, TurnShare]]:
-        dealing = self._dealing
-        kinds = [kind for kind in dealing.rng_types if kind != "generator" or self._generator is not None]
+    def _open(self) -> Iterator[tuple[Any, AccelerateShare]]:
+        loader_options = self._loader_options
+        kinds = [kind for kind in loader_options.rng_types if kind != "generator" or self._generator is not None]
         if self._generator is not None and self._seed is not None:
             self._generator.manual_seed(self._seed + self.iteration)
         synchronize_rng_states(kinds, self._generator)
@@ -212,21 +221,25 @@ class TurnLoader(DataLoader[Any]):
         if self._is_stream and self._reads_stream_plainly():
             for batch in itertools.islice(self._inner, self._skipped, None):
                 size = tree.count_samples(batch) or 1
-                yield batch, TurnShare((size,), 0, real=size)
+                yield batch, AccelerateShare((size,), 0, real=size)
             return
         # Fixed so far ahead that no rank has cut that batch yet.
-        coming = deque([dealing.harness.table.proportions.current] * (self._ahead + 1))
+        coming = deque([loader_options.runtime.context.proportions.current] * (self._ahead + 1))
         shares = self._shares(coming)
         for batch, share in self._from_stream(shares) if self._is_stream else self._from_indices(shares):
-            coming.append(dealing.harness.table.proportions.current)
+            coming.append(loader_options.runtime.context.proportions.current)
             yield batch, share
 
-    def _from_stream(self, shares: Iterator[tuple[list[Any], TurnShare]]) -> Iterator[tuple[Any, TurnShare]]:
+    def _from_stream(
+        self, shares: Iterator[tuple[list[Any], AccelerateShare]]
+    ) -> Iterator[tuple[Any, AccelerateShare]]:
         for samples, share in shares:
             yield self._plain.collate_fn(samples[0] if self.is_ready_made else samples), share
 
-    def _from_indices(self, shares: Iterator[tuple[list[Any], TurnShare]]) -> Iterator[tuple[Any, TurnShare]]:
-        waiting: deque[TurnShare] = deque()
+    def _from_indices(
+        self, shares: Iterator[tuple[list[Any], AccelerateShare]]
+    ) -> Iterator[tuple[Any, AccelerateShare]]:
+        waiting: deque[AccelerateShare] = deque()
 
         def indices() -> Iterator[Any]:
             for own, share in shares:
@@ -237,29 +250,29 @@ class TurnLoader(DataLoader[Any]):
         for batch in self._inner:
             yield batch, waiting.popleft()
 
-    def _shares(self, coming: deque[tuple[float, ...]]) -> Iterator[tuple[list[Any], TurnShare]]:
-        harness, rules = self._dealing.harness, self.rules
-        rank, trains = harness.group.rank, self.is_for_training
-        trains = any(model.training for model in harness.micro_batches.models) if trains is None else trains
-        may_recut = trains and not self.is_ready_made and rules.ending is not Ending.UNEVEN
-        turn: Turn
-        for turn in itertools.islice(rules.turns(self._batches()), self._skipped, None):
+    def _shares(self, coming: deque[tuple[float, ...]]) -> Iterator[tuple[list[Any], AccelerateShare]]:
+        runtime, rules = self._loader_options.runtime, self.rules
+        rank, trains = runtime.comm.rank, self.is_for_training
+        trains = any(model.training for model in runtime.micro_batches.models) if trains is None else trains
+        may_recut = trains and not self.is_ready_made and rules.ending is not LastBatch.UNEVEN
+        global_batch: GlobalBatch
+        for global_batch in itertools.islice(rules.global_batches(self._batches()), self._skipped, None):
             proportions = coming.popleft()
-            recuts = rules.ranks != harness.group.size or (may_recut and len(set(proportions)) > 1)
+            recuts = rules.ranks != runtime.comm.size or (may_recut and len(set(proportions)) > 1)
             if recuts and self.is_ready_made:
                 raise SettingError("a loader with batch_size=None cannot go on with other ranks. Set batch_size.")
-            sizes = cut(len(turn.samples), proportions) if recuts else turn.sizes
-            counts_equally = not recuts and not self._dealing.is_exact
-            if sizes[rank] or rules.ending is not Ending.UNEVEN:
+            sizes = cut(len(global_batch.samples), proportions) if recuts else global_batch.sizes
+            counts_equally = not recuts and not self._loader_options.is_exact
+            if sizes[rank] or rules.ending is not LastBatch.UNEVEN:
                 yield (
-                    turn.samples[span(sizes, rank)],
-                    TurnShare(sizes, rank, real=turn.real, counts_equally=counts_equally),
+                    global_batch.samples[span(sizes, rank)],
+                    AccelerateShare(sizes, rank, real=global_batch.real, counts_equally=counts_equally),
                 )
 
     def _batches(self) -> Iterable[list[Any]]:
         """Lists of indices, or of a stream's samples."""
-        here = self._dealing.harness.process
-        reads = here.group.rank == 0 or not self._dispatches
+        here = self._loader_options.runtime.process
+        reads = here.comm.rank == 0 or not self._dispatches
         if not self._is_stream:
             listed: Callable[[Any], list[Any]] = _in_a_list if self.is_ready_made else list
             batches = map(listed, self._source if reads else ())
@@ -292,6 +305,6 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Dat
     """A loader that starts after that many batches. A prepared one does not load them, unless it is a stream."""
     if num_batches < 0:
         raise SettingError(f"num_batches is {num_batches}; use a whole number, 0 or more.")
-    if isinstance(dataloader, TurnLoader):
+    if isinstance(dataloader, AccelerateLoader):
         return dataloader.skipping(num_batches)
     return _Skipping(dataloader, num_batches)

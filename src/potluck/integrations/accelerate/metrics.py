@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from potluck.integrations.accelerate import operations
-from potluck.integrations.accelerate.loader import TurnLoader
+from potluck.integrations.accelerate.loader import AccelerateLoader
 from potluck.utils import tree
 
 
-def gather_real_samples(input_data: Any, loader: TurnLoader | None, use_gather_object: bool) -> Any:
+def gather_real_samples(input_data: Any, loader: AccelerateLoader | None, use_gather_object: bool) -> Any:
     share = None if loader is None else loader.share
     as_objects = use_gather_object or not operations.holds_only_tensors(input_data)
     gather = operations.gather_objects_from_first if as_objects else operations.gather_from_first

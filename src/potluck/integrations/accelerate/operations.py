@@ -34,7 +34,7 @@ def gather(tensor: _T) -> _T:
 
 
 def gather_from_first(value: _T, ranks: int | None) -> _T:
-    if process.current().group.size == 1:
+    if process.current().comm.size == 1:
         return value
 
     def join(mine: Tensor, parts: Sequence[Tensor]) -> Tensor:
@@ -52,9 +52,9 @@ def gather_object(object: Any) -> Any:
 
 def gather_objects_from_first(items: Any, ranks: int | None) -> Any:
     here = process.current()
-    if here.group.size == 1:
+    if here.comm.size == 1:
         return items
-    return [item for theirs in here.everyones("gather_object", items)[:ranks] for item in theirs]
+    return [item for theirs in here.all_values("gather_object", items)[:ranks] for item in theirs]
 
 
 def reduce(tensor: _T, reduction: str = "mean", scale: float = 1.0) -> _T:
@@ -90,13 +90,13 @@ def pad_across_processes(tensor: _T, dim: int = 0, pad_index: Any = 0, pad_first
 
 def broadcast(tensor: _T, from_process: int = 0) -> _T:
     """Overwrite each tensor with that rank's."""
-    group = process.current().group
+    comm = process.current().comm
 
     def overwrite(mine: Tensor, outlines: Sequence[Any]) -> Tensor:
         if any(outline != outlines[0] for outline in outlines):
             raise _mismatch("broadcast", outlines, "Pass the same shape and dtype on each.")
         flat = mine.detach().cpu().contiguous().view(-1)
-        group.broadcast(flat.view(torch.uint8), from_process).wait()
+        comm.broadcast(flat.view(torch.uint8), from_process).wait()
         mine.data.copy_(flat.view(mine.shape))
         return mine
 
@@ -139,7 +139,7 @@ def synchronize_rng_states(rng_types: Iterable[Any], generator: torch.Generator 
 
 def _combine(name: str, value: _T, to_send: Callable[[Tensor], Any], join: Callable[[Tensor, Any], Tensor]) -> _T:
     """`join` gets each of this rank's tensors, and what every rank sent for it."""
-    leaves, group = tree.leaves(value), process.current().group
+    leaves, comm = tree.leaves(value), process.current().comm
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
             raise TypeError(
@@ -147,12 +147,14 @@ def _combine(name: str, value: _T, to_send: Callable[[Tensor], Any], join: Calla
                 "For other values, use gather_object or gather_for_metrics."
             )
     mine = [to_send(leaf) for leaf in leaves]
-    everyones = [mine] if group.size == 1 else [wire.decode(raw) for raw in group.meet(name, wire.encode(mine))]
-    if len(counts := {len(theirs) for theirs in everyones}) > 1:
+    all_values = (
+        [mine] if comm.size == 1 else [wire.decode(raw) for raw in comm.all_gather_bytes(name, wire.encode(mine))]
+    )
+    if len(counts := {len(theirs) for theirs in all_values}) > 1:
         raise DistributedOperationException(
             f"{name} got {min(counts)} tensor(s) on one rank and {max(counts)} on another. Pass the same on each."
         )
-    columns = zip(*everyones, strict=True)
+    columns = zip(*all_values, strict=True)
     return tree.map_leaves(lambda leaf: join(leaf, next(columns)), value)  # type: ignore[no-any-return]
 
 

@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader
 
 from potluck.hardware.autocast import AutocastForward
 from potluck.hardware.module import module_of
-from potluck.integrations.accelerate.loader import Dealing, TurnLoader, skip_first_batches
+from potluck.integrations.accelerate.loader import AccelerateLoader, LoaderOptions, skip_first_batches
 from potluck.integrations.accelerate.options import (
     GradientAccumulationPlugin,
     ProjectConfiguration,
 )
-from potluck.integrations.accelerate.records import Records
+from potluck.integrations.accelerate.records import SavingMixin
 from potluck.integrations.accelerate.stepping import (
     GatedOptimizer,
     GatedScheduler,
@@ -29,23 +29,23 @@ from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.plain_model import uncompiled
 
 
-class Preparing(Records):
+class PrepareMixin(SavingMixin):
     device_placement = step_scheduler_with_optimizer = True
 
     def __init__(
         self,
-        dealing: Dealing,
+        loader_options: LoaderOptions,
         plugin: GradientAccumulationPlugin,
         project: ProjectConfiguration,
         log_with: Any,
         compiler: Any,
     ) -> None:
-        harness = dealing.harness
-        super().__init__(harness, project, log_with)
-        self.dataloader_config = dealing.configuration
-        self.gradient_state = GradientState(plugin, harness.terms.accumulate, dealing.active)
-        self.scaler = self._stateful.scaler = harness.averager.scale and Scaler(harness.averager.scale)
-        self._dealing = dealing
+        runtime = loader_options.runtime
+        super().__init__(runtime, project, log_with)
+        self.dataloader_config = loader_options.configuration
+        self.gradient_state = GradientState(plugin, runtime.resolved.accumulate, loader_options.active)
+        self.scaler = self._stateful.scaler = runtime.ddp.scale and Scaler(runtime.ddp.scale)
+        self._loader_options = loader_options
         backend = str(getattr(compiler, "value", compiler or "no")).lower()
         self._compiler = None if backend == "no" else backend
         #: The models that `free_memory` let go of, and how many more losses are searched for them.
@@ -80,22 +80,22 @@ class Preparing(Records):
         """The model itself, with no wrapper around it."""
         plain = uncompiled(model)
         if not any(plain is uncompiled(known) for known in self._models):
-            self._harness.add_model(model)
+            self._runtime.add_model(model)
             self._models.append(model)
         return torch.compile(model, backend=self._compiler) if self._compiler and model is plain else model
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None) -> Any:
-        if isinstance(data_loader, TurnLoader):
+        if isinstance(data_loader, AccelerateLoader):
             return data_loader
         moves = self.device_placement if device_placement is None else device_placement
-        return TurnLoader(data_loader, self._dealing, moves and self.device.type != "cpu")
+        return AccelerateLoader(data_loader, self._loader_options, moves and self.device.type != "cpu")
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         plain = optimizer.optimizer if isinstance(optimizer, GatedOptimizer) else optimizer
         for known in self._stateful.optimizers:
             if known.optimizer is plain:
                 return known
-        self._harness.add_optimizer(plain)
+        self._runtime.add_optimizer(plain)
         gated = GatedOptimizer(plain, self.gradient_state, lambda: self._may_step(plain))
         self._stateful.optimizers.append(gated)
         return gated
@@ -123,7 +123,7 @@ class Preparing(Records):
 
     def free_memory(self, *objects: Any) -> list[None]:
         """Let go of all that was prepared. A model that trains again is taken back."""
-        self._harness.forget_models()
+        self._runtime.forget_models()
         self._released = [*(kept for kept in self._released if kept() is not None), *map(weakref.ref, self._models)]
         # Enough for the several losses of a GAN's step.
         self._looks_left = 4 if self._released else 0
@@ -138,7 +138,7 @@ class Preparing(Records):
     clear = free_memory
 
     def _own_part(self) -> float:
-        return self._harness.part_of_the_batch() if self._part is None else self._part
+        return self._runtime.part_of_the_batch() if self._part is None else self._part
 
     def _take_back_what_trains(self, loss: Tensor) -> None:
         """Some scripts call `free_memory` only to empty a cache."""
@@ -149,13 +149,13 @@ class Preparing(Records):
                 self.prepare_model(model)
 
     def _may_step(self, optimizer: Optimizer) -> bool:
-        harness = self._harness
-        if self._released and not any(optimizer is known for known in harness.replicas.optimizers):
+        runtime = self._runtime
+        if self._released and not any(optimizer is known for known in runtime.reducer.optimizers):
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            if any(p.grad is not None and not harness.replicas.knows(p) for p in parameters):
+            if any(p.grad is not None and not runtime.reducer.knows(p) for p in parameters):
                 raise PotluckError("free_memory let go of this optimizer's model. Pass both to prepare again.")
-            harness.add_optimizer(optimizer)
-        return harness.averager.may_step(self._own_part())
+            runtime.add_optimizer(optimizer)
+        return runtime.ddp.may_step(self._own_part())
 
 
 def _leaves_of(loss: Tensor) -> set[int]:

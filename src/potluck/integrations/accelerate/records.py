@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from potluck.integrations.accelerate import absent, files, saving, trackers
 from potluck.integrations.accelerate.options import ProjectConfiguration
 from potluck.integrations.accelerate.state import AcceleratorState
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.training.report.trackers import flatten
 from potluck.utils.errors import SettingError
 from potluck.utils.plain_model import weights_of
@@ -20,14 +20,14 @@ from potluck.utils.plain_model import weights_of
 _Folder = str | os.PathLike[str]
 
 
-class Records(AcceleratorState):
-    def __init__(self, harness: Harness, project: ProjectConfiguration, log_with: Any) -> None:
+class SavingMixin(AcceleratorState):
+    def __init__(self, runtime: IntegrationRuntime, project: ProjectConfiguration, log_with: Any) -> None:
         #: Batches since accumulation last began anew.
         self.step = 0
         self.project_configuration = project
         self.log_with = trackers.chosen(log_with, project.logging_dir)
         self.trackers: list[Any] = []
-        self._harness = harness
+        self._runtime = runtime
         self._stateful = saving.Stateful(before_save=OrderedDict(), before_load=OrderedDict())
 
     @property
@@ -80,7 +80,7 @@ class Records(AcceleratorState):
     def save_state(self, output_dir: _Folder | None = None, safe_serialization: bool = True) -> Path:
         project = self.project_configuration
         folder = saving.folder_to_save_in(output_dir, project, self._writes)
-        saving.save(self._stateful, folder, self._harness.process, self._writes, self.step, safe_serialization)
+        saving.save(self._stateful, folder, self._runtime.process, self._writes, self.step, safe_serialization)
         project.iteration += 1
         if self._writes:
             saving.drop_the_oldest(project)
@@ -98,8 +98,8 @@ class Records(AcceleratorState):
         if load_kwargs:
             absent.refuse("load_kwargs", "load_state")
         # So that no change from before the load is merged after it.
-        self._harness.replicas.agree("load_state", thorough=True)
-        self.step = saving.load(self._stateful, input_dir, self.project_configuration, self._harness.process, strict)
+        self._runtime.reducer.flush("load_state", complete=True)
+        self.step = saving.load(self._stateful, input_dir, self.project_configuration, self._runtime.process, strict)
 
     def init_trackers(
         self, project_name: str, config: Mapping[str, Any] | None = None, init_kwargs: Mapping[str, Any] | None = None
@@ -121,8 +121,8 @@ class Records(AcceleratorState):
         """To the trackers, and to what `--log-to` names."""
         for tracker in self.trackers:
             tracker.log(values, step=step, **(log_kwargs or {}).get(tracker.name, {}))
-        for write in self._harness.trackers if self._harness.terms.main.log_to else []:
-            write(flatten(values), self._harness.stepper.step if step is None else step)
+        for write in self._runtime.trackers if self._runtime.resolved.main.log_to else []:
+            write(flatten(values), self._runtime.engine.step if step is None else step)
 
     def end_training(self) -> None:
         while self.trackers:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-from potluck.integrations.process import Process
+from potluck.integrations.process import ProcessContext
 
 
 class SeedableRandomSampler(RandomSampler):
@@ -32,7 +32,7 @@ def batches_of(loader: DataLoader[Any]) -> Any:
     return loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
 
 
-def made_seedable(batches: Any, data_seed: int | None, here: Process) -> Any:
+def made_seedable(batches: Any, data_seed: int | None, here: ProcessContext) -> Any:
     sampler = getattr(batches, "sampler", batches)
     if not isinstance(sampler, RandomSampler):
         return batches

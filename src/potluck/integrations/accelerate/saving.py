@@ -16,8 +16,8 @@ from torch import nn
 from potluck.hardware.module import module_of
 from potluck.integrations.accelerate import files
 from potluck.integrations.accelerate.options import ProjectConfiguration
-from potluck.integrations.file_broadcast import lent
-from potluck.integrations.process import Process
+from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.process import ProcessContext
 from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.plain_model import load_weights, uncompiled, weights_of
 
@@ -58,16 +58,16 @@ def folder_to_save_in(given: Any, project: ProjectConfiguration, writes: bool) -
     return folder
 
 
-def save(items: Stateful, folder: Path, here: Process, writes: bool, step: int, as_safetensors: bool) -> None:
+def save(items: Stateful, folder: Path, here: ProcessContext, writes: bool, step: int, as_safetensors: bool) -> None:
     """No collectives: some scripts call it on the main process alone."""
     weights = [weights_of(model, copy=False) for model in items.models] if writes or items.before_save else []
     generators = {"step": step, **_generators(here.device)}
     if not writes:
         for hook in items.before_save.values():
             hook(list(items.models), weights, str(folder))
-        if here.place.rank == here.place.local_rank or not here.place.machine:
+        if here.info.rank == here.info.local_rank or not here.info.machine:
             folder.mkdir(parents=True, exist_ok=True)
-            files.replace(generators, folder / f"random_states_{here.group.rank}.pkl", False)
+            files.replace(generators, folder / f"random_states_{here.comm.rank}.pkl", False)
         return
     with files.all_at_once(folder) as draft:
         for hook in items.before_save.values():
@@ -77,7 +77,7 @@ def save(items: Stateful, folder: Path, here: Process, writes: bool, step: int, 
             files.write(state, draft / name.format(_suffix(number)), as_safetensors)
         for item, name in [*items.with_files(), *([(items.scaler, "scaler.pt")] if items.scaler else [])]:
             torch.save(item.state_dict(), draft / name)
-        torch.save(generators, draft / f"random_states_{here.group.rank}.pkl")
+        torch.save(generators, draft / f"random_states_{here.comm.rank}.pkl")
     for number in range(0 if as_safetensors else len(weights)):
         (folder / f"model{_suffix(number)}.safetensors").unlink(missing_ok=True)
 
@@ -90,25 +90,25 @@ def drop_the_oldest(project: ProjectConfiguration) -> None:
             shutil.rmtree(folder)
 
 
-def load(items: Stateful, given: Any, project: ProjectConfiguration, here: Process, strict: bool) -> int:
+def load(items: Stateful, given: Any, project: ProjectConfiguration, here: ProcessContext, strict: bool) -> int:
     """Gives the batches accumulated so far. Rank 0 finds the folder, so machines need not share a disk."""
     if given is None and not project.automatic_checkpoint_naming:
         raise SettingError("load_state got no folder. Pass one, or turn on automatic_checkpoint_naming.")
-    here.group.meet("load_state")
+    here.comm.all_gather_bytes("load_state")
     found = None
-    if here.group.rank == 0:
+    if here.comm.rank == 0:
         found = Path(given).expanduser() if given else _newest(project)
         files.finish_interrupted(found)
-    with lent(here, found) as name:
+    with broadcast_files(here, found) as name:
         folder = Path(str(name))
         if not _is_checkpoint(folder):
             raise SettingError(f"{folder} holds no checkpoint. Give a folder that save_state wrote.")
         # What came from another machine may hold no code.
-        is_foreign = bool(here.place.machine) and here.place.rank != here.place.local_rank
+        is_foreign = bool(here.info.machine) and here.info.rank != here.info.local_rank
         return _load_from(folder, items, here, strict, is_foreign)
 
 
-def _load_from(folder: Path, items: Stateful, here: Process, strict: bool, is_foreign: bool) -> int:
+def _load_from(folder: Path, items: Stateful, here: ProcessContext, strict: bool, is_foreign: bool) -> int:
     models = list(items.models)
     for hook in items.before_load.values():
         hook(models, str(folder))
@@ -128,7 +128,7 @@ def _load_from(folder: Path, items: Stateful, here: Process, strict: bool, is_fo
         item.load_state_dict(_read(folder / name, allows_code=name.endswith(".pkl") and not is_foreign))
     if items.scaler is not None and (folder / "scaler.pt").exists():
         items.scaler.load_state_dict(_read(folder / "scaler.pt"))
-    if (own := folder / f"random_states_{here.group.rank}.pkl").exists():
+    if (own := folder / f"random_states_{here.comm.rank}.pkl").exists():
         _set_generators(_read(own), here.device)
     return int(_read(folder / "random_states_0.pkl").get("step", 0))
 

@@ -33,15 +33,15 @@ class PartialState:
 
     @property
     def num_processes(self) -> int:
-        return process.current().group.size
+        return process.current().comm.size
 
     @property
     def process_index(self) -> int:
-        return process.current().group.rank
+        return process.current().comm.rank
 
     @property
     def local_process_index(self) -> int:
-        return process.current().place.local_rank
+        return process.current().info.local_rank
 
     @property
     def is_main_process(self) -> bool:
@@ -66,9 +66,9 @@ class PartialState:
     def wait_for_everyone(self) -> None:
         """After local steps, it also gives all ranks the same weights."""
         here = process.current()
-        if here.harness is not None:
-            here.harness.replicas.agree_if_apart("wait_for_everyone")
-        here.group.meet("wait_for_everyone")
+        if here.runtime is not None:
+            here.runtime.reducer.flush_if_diverged("wait_for_everyone")
+        here.comm.all_gather_bytes("wait_for_everyone")
 
     def main_process_first(self) -> contextlib.AbstractContextManager[None]:
         return self._first_if(self.is_main_process)
@@ -153,8 +153,8 @@ class AcceleratorState(PartialState):
     @property
     def mixed_precision(self) -> str:
         """What really runs on this rank."""
-        harness = process.current().harness
-        return "no" if harness is None or harness.terms.precision == "fp32" else harness.terms.precision
+        runtime = process.current().runtime
+        return "no" if runtime is None or runtime.resolved.precision == "fp32" else runtime.resolved.precision
 
 
 def _only_if(holds: bool, function: _Function | None) -> _Function:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from potluck.integrations.accelerate.loader import TurnLoader
+from potluck.integrations.accelerate.loader import AccelerateLoader
 from potluck.integrations.accelerate.options import GradientAccumulationPlugin
 from potluck.training.step import LossScale
 
 
 class GradientState:
-    def __init__(self, plugin: GradientAccumulationPlugin, num_steps: int, active: list[TurnLoader]) -> None:
+    def __init__(self, plugin: GradientAccumulationPlugin, num_steps: int, active: list[AccelerateLoader]) -> None:
         self.num_steps = num_steps
         self.adjust_scheduler = plugin.adjust_scheduler
         self.sync_with_dataloader = plugin.sync_with_dataloader
@@ -21,7 +21,7 @@ class GradientState:
         self._active = active
 
     @property
-    def active_dataloader(self) -> TurnLoader | None:
+    def active_dataloader(self) -> AccelerateLoader | None:
         return self._active[-1] if self._active else None
 
     @property
@@ -124,9 +124,9 @@ class Scaler:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        value, good = self._scale.capture()
+        value, good = self._scale.state_dict()
         fixed = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": LossScale.GROWTH_INTERVAL}
         return {"scale": value, "_growth_tracker": good % LossScale.GROWTH_INTERVAL, **fixed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scale.restore((state["scale"], state["_growth_tracker"]))
+        self._scale.load_state_dict((state["scale"], state["_growth_tracker"]))

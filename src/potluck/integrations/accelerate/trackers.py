@@ -15,7 +15,7 @@ from potluck.utils.optional import require
 def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def maybe(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_wanted = not getattr(self, "main_process_only", False) or process.current().group.rank == 0
+        is_wanted = not getattr(self, "main_process_only", False) or process.current().comm.rank == 0
         return method(self, *args, **kwargs) if is_wanted else None
 
     return maybe

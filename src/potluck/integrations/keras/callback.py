@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from potluck.config.process_info import find_place
+from potluck.config.process_info import find_process_info
 from potluck.integrations.keras.devices import has_other_processes
 from potluck.utils.errors import SettingError
 
@@ -26,23 +26,23 @@ class PoolCallback(keras.callbacks.Callback):
                 "Set KERAS_BACKEND to tensorflow or torch."
             )
         self._fit: PooledFit | None = None
-        self._harness = None
+        self._runtime = None
         if has_other_processes():
             from potluck.integrations.keras.fit import connect
 
             # Now, since `fit` sets up its shuffling before it calls a callback.
-            self._harness = connect()
+            self._runtime = connect()
 
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, which should be the one to write files."""
-        return find_place().rank == 0
+        return find_process_info().rank == 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._harness is not None:
+        if self._runtime is not None:
             from potluck.integrations.keras.fit import PooledFit
 
-            self._fit = PooledFit(self.model, self._harness, self.params.get("steps"), self.params["epochs"])
+            self._fit = PooledFit(self.model, self._runtime, self.params.get("steps"), self.params["epochs"])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._fit is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from potluck.config import settings
-from potluck.config.process_info import Place, find_place
+from potluck.config.process_info import ProcessInfo, find_process_info
 from potluck.distributed import launcher_client
 from potluck.hardware.diagnosis.system import system_facts
 from potluck.hardware.precision import DeviceFacts, choose
@@ -24,27 +24,27 @@ _until_exit = contextlib.ExitStack()
 
 
 def has_other_processes() -> bool:
-    place = find_place()
-    return bool(place.machine) or (place.world_size > 1 and not _taken_over.is_set())
+    info = find_process_info()
+    return bool(info.machine) or (info.world_size > 1 and not _taken_over.is_set())
 
 
 @functools.cache
 def _notes() -> Notes:
-    return Notes(speaks=find_place().local_rank == 0)
+    return Notes(speaks=find_process_info().local_rank == 0)
 
 
 def set_up() -> None:
     """Do what the launcher was asked for, while TensorFlow still allows it."""
-    place = find_place()
+    info = find_process_info()
     if keras.backend.backend() == "tensorflow":
         # Only `strategy` depends on it, and says so if it was too late.
         with contextlib.suppress(RuntimeError, ValueError):
-            _claim_for_tensorflow(place)
-    elif keras.backend.backend() == "torch" and (place.cpu or place.local_size > 1):
+            _claim_for_tensorflow(info)
+    elif keras.backend.backend() == "torch" and (info.cpu or info.local_size > 1):
         from potluck.hardware.devices import claim_device
 
-        _until_exit.enter_context(keras.device(str(claim_device(place, _notes()))))
-    if precision := place.command_line.get("precision") or settings.read_file().get("precision"):
+        _until_exit.enter_context(keras.device(str(claim_device(info, _notes()))))
+    if precision := info.command_line.get("precision") or settings.read_file().get("precision"):
         _apply(precision)
 
 
@@ -53,7 +53,7 @@ def set_precision(precision: str) -> str:
 
     The command line overrules it.
     """
-    resolved, overruled = settings.resolve(find_place().command_line, {"precision": precision})
+    resolved, overruled = settings.resolve(find_process_info().command_line, {"precision": precision})
     for note in overruled:
         _notes().once(note)
     return _apply(resolved.precision or "fp32")
@@ -73,21 +73,21 @@ def strategy(virtual: int | None = None, memory: str | None = None) -> Any:
 
     from potluck.integrations.keras.mirrored import ExactMirroredStrategy
 
-    place, asked = find_place(), settings.checked({"virtual": virtual, "memory": memory})
-    if place.pool_port is not None or place.spans_machines:
+    info, asked = find_process_info(), settings.checked({"virtual": virtual, "memory": memory})
+    if info.pool_port is not None or info.spans_machines:
         return tf.distribute.get_strategy()
-    if place.local_size > 1 and virtual not in (None, place.local_size):
-        _notes().once(f"the launcher's {place.local_size} devices overrule virtual={virtual} in the script.")
-    count = place.local_size if place.local_size > 1 else asked.get("virtual")
-    limits = place.memories or asked.get("memory")
-    if count and (place.virtual or place.local_size == 1 or not _gpus()):
+    if info.local_size > 1 and virtual not in (None, info.local_size):
+        _notes().once(f"the launcher's {info.local_size} devices overrule virtual={virtual} in the script.")
+    count = info.local_size if info.local_size > 1 else asked.get("virtual")
+    limits = info.memories or asked.get("memory")
+    if count and (info.virtual or info.local_size == 1 or not _gpus()):
         _require_logical_devices(count, [limits] * count if isinstance(limits, int) else limits)
     elif limits:
         _notes().once("memory is set aside: TensorFlow limits only logical devices. Add --virtual N.")
-    _take_over(place)
+    _take_over(info)
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     return ExactMirroredStrategy(
-        [device.name for device in devices[: count or (1 if launcher_client.is_held() else None)]]
+        [device.name for device in devices[: count or (1 if launcher_client.is_connected() else None)]]
     )
 
 
@@ -97,24 +97,24 @@ def _gpus() -> list[Any]:
     return list(tf.config.get_visible_devices("GPU"))
 
 
-def _claim_for_tensorflow(place: Place) -> None:
+def _claim_for_tensorflow(info: ProcessInfo) -> None:
     import tensorflow as tf
 
     gpus = _gpus()
     # Rank 0 may go on to drive all of this machine's devices.
-    may_take_over = place.rank == 0 and place.local_size > 1 and place.pool_port is None and not place.spans_machines
-    if place.cpu:
+    may_take_over = info.rank == 0 and info.local_size > 1 and info.pool_port is None and not info.spans_machines
+    if info.cpu:
         tf.config.set_visible_devices([], "GPU")
-    elif gpus and not place.virtual and place.local_size > 1:
-        own = gpus if may_take_over else [gpus[place.local_rank % len(gpus)]]
+    elif gpus and not info.virtual and info.local_size > 1:
+        own = gpus if may_take_over else [gpus[info.local_rank % len(gpus)]]
         tf.config.set_visible_devices(own, "GPU")
         for gpu in own:
             tf.config.experimental.set_memory_growth(gpu, True)
-    if place.virtual or (may_take_over and not _gpus()):
-        limits = place.memories if may_take_over or place.memory is None else [place.memory]
-        _divide(place.local_size if may_take_over else 1, limits, place.local_size)
-    elif place.memory is not None and place.local_size == 1:
-        _divide(1, [place.memory], 1)
+    if info.virtual or (may_take_over and not _gpus()):
+        limits = info.memories if may_take_over or info.memory is None else [info.memory]
+        _divide(info.local_size if may_take_over else 1, limits, info.local_size)
+    elif info.memory is not None and info.local_size == 1:
+        _divide(1, [info.memory], 1)
 
 
 def _divide(count: int, limits: list[int] | None, sharers: int) -> None:
@@ -157,13 +157,13 @@ def _require_logical_devices(count: int, limits: list[int] | None) -> None:
         raise SettingError(f"TensorFlow cannot make logical devices: {error}. Leave out set_memory_growth.") from None
 
 
-def _take_over(place: Place) -> None:
+def _take_over(info: ProcessInfo) -> None:
     """From here on this process is the whole run."""
-    launcher_client.tell(launcher_client.ALONE)
-    if place.rank > 0:
+    launcher_client.report(launcher_client.ALONE)
+    if info.rank > 0:
         sys.exit(0)
-    unmet = [key for key, value in place.command_line.items() if key != "precision" and value]
-    if unmet := unmet + ["shares"] * (place.shares is not None):
+    unmet = [key for key, value in info.command_line.items() if key != "precision" and value]
+    if unmet := unmet + ["shares"] * (info.shares is not None):
         _notes().once(f"{', '.join(map(settings.as_flag, unmet))} has no effect: tf.distribute runs this loop.")
     _taken_over.set()
 
@@ -190,7 +190,7 @@ def _devices() -> list[DeviceFacts]:
     from potluck.hardware.devices import claim_device, describe
 
     is_torch = keras.backend.backend() == "torch"
-    return [describe(claim_device(find_place(), _notes()) if is_torch else torch.device("cpu"))]
+    return [describe(claim_device(find_process_info(), _notes()) if is_torch else torch.device("cpu"))]
 
 
 def _gpu_facts(name: str, capability: tuple[int, int] | None) -> DeviceFacts:

@@ -9,13 +9,13 @@ import keras
 import torch
 
 from potluck.data import fingerprint, randomness
-from potluck.data.loop_tracker import Bookmark, Pass
+from potluck.data.loop_tracker import LoaderPass, LoaderPosition
 from potluck.data.shares import Share, cut, span
-from potluck.integrations.elastic import Regrouper
+from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.keras.weights import Weights, as_tensor
-from potluck.integrations.runtime import Harness, Library
+from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
 
-_LIBRARY = Library(
+_LIBRARY = LibraryProfile(
     "potluck.keras",
     {
         "accumulate": "the optimizer's gradient_accumulation_steps",
@@ -29,10 +29,10 @@ _LIBRARY = Library(
 _FILE = "fit.pt"
 
 
-def connect() -> Harness:
+def connect() -> IntegrationRuntime:
     """Also makes the ranks shuffle alike."""
-    harness = Harness(_LIBRARY, {})
-    seed, states = harness.process.from_rank("a seed", [secrets.randbits(31), randomness.get_states()])
+    runtime = IntegrationRuntime(_LIBRARY, {})
+    seed, states = runtime.process.from_rank("a seed", [secrets.randbits(31), randomness.get_states()])
     randomness.set_states(states)
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
@@ -41,7 +41,7 @@ def connect() -> Harness:
             tf.random.set_seed(seed)
     else:
         _keep_keras_local()
-    return harness
+    return runtime
 
 
 def _keep_keras_local() -> None:
@@ -53,22 +53,22 @@ def _keep_keras_local() -> None:
 
 
 class PooledFit:
-    def __init__(self, model: Any, harness: Harness, steps: int | None, epochs: int) -> None:
+    def __init__(self, model: Any, runtime: IntegrationRuntime, steps: int | None, epochs: int) -> None:
         self.is_validating = False
         self._model = model
-        self._harness = harness
+        self._runtime = runtime
         self._steps, self._epochs = steps, epochs
         self._weights: Weights | None = None
-        self._loop: Pass | None = None
+        self._loop: LoaderPass | None = None
         self._epoch = self._batch = self._skips = 0
         self._logs: Any = {}
-        self._regrouper = Regrouper(harness, self._save)
-        with self._regrouper.saved() as folder:
+        self._elastic = LibraryElasticCallback(runtime, self._save)
+        with self._elastic.saved() as folder:
             self._saved = None if folder is None else torch.load(folder / _FILE, weights_only=True)
         if self._saved is not None:
             # Even if nothing is left, since a model may need a batch before it can take its weights.
             model._initial_epoch, self._skips = min(self._saved["epoch"], epochs - 1), self._saved["batch"]
-            harness.notes.once(f"going on from batch {self._skips} of epoch {self._saved['epoch']}.")
+            runtime.notes.once(f"going on from batch {self._skips} of epoch {self._saved['epoch']}.")
         # A `fit` that failed may have left its stand-in there.
         earlier = getattr(model.train_function, "__self__", None)
         self._train: Any = earlier._train if isinstance(earlier, PooledFit) else model.train_function
@@ -78,15 +78,15 @@ class PooledFit:
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch, self._batch = epoch, 0
-        self._loop = Pass("fit", Bookmark({}, []), self._steps, self._harness.cursor.moment)
-        self._harness.cursor.begin(self._loop)
+        self._loop = LoaderPass("fit", LoaderPosition({}, []), self._steps, self._runtime.loop_tracker.moment)
+        self._runtime.loop_tracker.begin(self._loop)
 
     def end(self) -> None:
         model = self._model
         model.train_function, model._initial_epoch = self._train, None
         del model._get_metrics_result_or_logs
         self._epoch, self._batch = self._epochs, 0
-        self._regrouper.training_ended()
+        self._elastic.training_ended()
 
     def _train_on(self, batches: Any) -> Any:
         """TensorFlow's backend passes the epoch's iterator, and torch's the next batches."""
@@ -106,36 +106,36 @@ class PooledFit:
         return self._logs
 
     def _step(self, batch: Any) -> None:
-        harness, loop, weights = self._harness, self._loop, self._weights
+        runtime, loop, weights = self._runtime, self._loop, self._weights
         assert loop is not None and weights is not None
-        if self._regrouper.is_wanted:
+        if self._elastic.is_wanted:
             with weights.shown():
-                harness.replicas.agree("a change of members", thorough=True)
-            self._regrouper.leave_if_wanted()
+                runtime.reducer.flush("a change of members", complete=True)
+            self._elastic.leave_if_wanted()
         size = next(len(leaf) for leaf in keras.tree.flatten(batch) if leaf is not None)
-        share = Share(cut(size, harness.table.proportions.current), harness.group.rank)
+        share = Share(cut(size, runtime.context.proportions.current), runtime.comm.rank)
         own = keras.tree.map_structure(lambda t: None if t is None else t[span(share.sizes, share.rank)], batch)
-        harness.cursor.advance(loop, share)
-        harness.cursor.spend()
+        runtime.loop_tracker.advance(loop, share)
+        runtime.loop_tracker.spend()
 
         def train() -> None:
             self._logs, self._batch = self._train([own]), self._batch + 1
 
-        if harness.group.size == 1:
+        if runtime.comm.size == 1:
             train()
         else:
-            if not harness.replicas.is_apart:
+            if not runtime.reducer.has_diverged:
                 # Local sync must see the weights while all ranks have the same, and Keras updates within its step.
                 with weights.shown():
-                    harness.replicas.backward_and_sum(lambda: None, 0, 0.0, overlap=False)
+                    runtime.reducer.backward_and_sum(lambda: None, 0, 0.0, overlap=False)
             with weights.shown():
-                harness.replicas.backward_and_sum(train, 0, share.size, overlap=False)
-        for hook in harness.cursor.hooks("batch_wanted"):
+                runtime.reducer.backward_and_sum(train, 0, share.size, overlap=False)
+        for hook in runtime.loop_tracker.hooks("on_batch_end"):
             hook(loop)
-        self._regrouper.step_ended()
+        self._elastic.step_ended()
 
     def _begin(self, batch: Any) -> Weights:
-        model, harness = self._model, self._harness
+        model, runtime = self._model, self._runtime
         model._symbolic_build(data_batch=batch)
         if self._saved is not None:
             saved, self._saved = self._saved["weights"] + self._saved["optimizer"], None
@@ -143,17 +143,17 @@ class PooledFit:
                 variable.assign(value.numpy())
         # Labels, where there are any, since augmentation leaves them alone.
         labels = keras.ops.convert_to_numpy([leaf for leaf in keras.tree.flatten(batch) if leaf is not None][-1])
-        main, *others = harness.group.meet_json("the first batch", fingerprint.digest(labels))
+        main, *others = runtime.comm.all_gather_json("the first batch", fingerprint.digest(labels))
         if not all(fingerprint.agree(main, theirs) for theirs in others):
-            harness.notes.once(
+            runtime.notes.once(
                 "the ranks' batches differ, so an epoch may repeat or miss samples. Give every machine the same "
                 "data, and call keras.utils.set_random_seed before it is shuffled."
             )
-        return Weights(model, harness)
+        return Weights(model, runtime)
 
     def _shared_logs(self, logs: Any) -> Any:
         """The ranks agree on the weights and on the epoch's figures, so that callbacks decide alike."""
-        model, harness = self._model, self._harness
+        model, runtime = self._model, self._runtime
         ends_epoch, is_validation = logs is self._logs or not logs, self.is_validating
         logs, self.is_validating = type(model)._get_metrics_result_or_logs(model, logs), False
         if not ends_epoch and not is_validation:
@@ -164,9 +164,9 @@ class PooledFit:
         if loop is not None and self._weights is not None:
             loop.is_finished, self._epoch, self._batch = True, self._epoch + 1, 0
             with self._weights.shown():
-                harness.cursor.end(loop)
+                runtime.loop_tracker.end(loop)
                 self._weights.average_statistics(samples)
-        return harness.mean(keras.tree.map_structure(keras.ops.convert_to_numpy, dict(logs)), samples)
+        return runtime.mean(keras.tree.map_structure(keras.ops.convert_to_numpy, dict(logs)), samples)
 
     def _save(self, folder: Path) -> None:
         is_over = self._steps is not None and self._batch >= self._steps

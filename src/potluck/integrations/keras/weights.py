@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.parallel import consistency
 from potluck.parallel.sync.compressed import average_statistics
 from potluck.utils import wire
@@ -41,12 +41,12 @@ class _Mirror(nn.Parameter):
 
 
 class Weights:
-    def __init__(self, model: Any, harness: Harness) -> None:
+    def __init__(self, model: Any, runtime: IntegrationRuntime) -> None:
         """Gives all ranks rank 0's."""
-        self._harness = harness
+        self._runtime = runtime
         variables = list(model.weights)
         outline = [f"{'a' if v.trainable else 'an untrained'} {v.dtype}{list(v.shape)}" for v in variables]
-        consistency.require_same("model", [*outline, type(model.optimizer).__name__], harness.group)
+        consistency.require_same("model", [*outline, type(model.optimizer).__name__], runtime.comm)
         tensors = {id(variable): _torch_view(variable) for variable in variables}
         self._mirrors = [tensor for tensor in tensors.values() if isinstance(tensor, _Mirror)]
         trained = [tensors[id(variable)] for variable in model.trainable_weights]
@@ -56,15 +56,15 @@ class Weights:
         # Such as BatchNorm's running statistics: those that a frozen layer holds never change.
         moving = {id(v) for layer in layers if layer.trainable for v in layer._non_trainable_variables}
         self._statistics = [t for key, t in tensors.items() if key in moving and t.is_floating_point()]
-        harness.replicas.forget()
+        runtime.reducer.forget()
         with self.shown():
-            consistency.copy_from_main([tensor.data for tensor in [*trained, *untrained]], harness.group)
+            consistency.copy_from_main([tensor.data for tensor in [*trained, *untrained]], runtime.comm)
             embeddings = [tensors[id(variable)] for variable in model.trainable_weights if id(variable) in tables]
-            harness.replicas.add_parameters(trained, embeddings)
+            runtime.reducer.add_parameters(trained, embeddings)
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         # All that local sync asks of an optimizer is whether it divides by the gradient's size.
         group = {"params": trained} | ({"eps": optimizer.epsilon} if hasattr(optimizer, "epsilon") else {})
-        harness.replicas.optimizers.append(SimpleNamespace(param_groups=[group]))  # type: ignore[arg-type]
+        runtime.reducer.optimizers.append(SimpleNamespace(param_groups=[group]))  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -77,7 +77,7 @@ class Weights:
 
     def average_statistics(self, samples: float) -> None:
         if own := [tensor.data for tensor in self._statistics]:
-            messages = self._harness.group.meet("the end of an epoch", wire.encode([samples, own]))
+            messages = self._runtime.comm.all_gather_bytes("the end of an epoch", wire.encode([samples, own]))
             average_statistics(own, *zip(*map(wire.decode, messages), strict=True))
 
 

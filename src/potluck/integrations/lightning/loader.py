@@ -5,20 +5,22 @@ from typing import Any
 
 from potluck.data import randomness
 from potluck.data.loader import PreparedLoader, length_of
-from potluck.data.loop_tracker import Bookmark, Pass
+from potluck.data.loop_tracker import LoaderPass, LoaderPosition
 from potluck.data.shares import Share
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 
 
 class LightningLoader:
-    def __init__(self, prepared: PreparedLoader, harness: Harness, resume: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, prepared: PreparedLoader, runtime: IntegrationRuntime, resume: dict[str, Any] | None = None
+    ) -> None:
         """`resume` is an earlier one's `position`."""
         self.has_begun = False
         self._prepared = prepared
-        self._harness = harness
+        self._runtime = runtime
         self._resume = resume
         self._batches: Any = None
-        self._loop: Pass | None = None
+        self._loop: LoaderPass | None = None
         #: A batch that Lightning holds and has not begun.
         self._ahead: Share | None = None
 
@@ -41,9 +43,9 @@ class LightningLoader:
             randomness.set_states(resume["random"])
             self._batches = iter(self._prepared)
         else:
-            self._batches = self._prepared.go_on_from(Bookmark(**resume["pass"]))
+            self._batches = self._prepared.go_on_from(LoaderPosition(**resume["pass"]))
             randomness.set_states(resume["random"])
-            randomness.part_from_main(self._harness.group)
+            randomness.part_from_main(self._runtime.comm)
         return self._follow(self._batches)
 
     def close(self) -> None:
@@ -63,7 +65,7 @@ class LightningLoader:
     def _follow(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_read_ahead = length_of(self._prepared) is None
         for batch in batches:
-            loop = self._loop = self._harness.cursor.open[-1]
+            loop = self._loop = self._runtime.loop_tracker.open[-1]
             if not is_read_ahead:
                 yield batch
                 continue

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 
 #: In these hooks Lightning logs each step by default, and in all others each epoch.
 _BY_STEP = (
@@ -17,12 +17,12 @@ _BY_STEP = (
 class SharedLog:
     """Stands in for `module.log`. A value for each step stays this rank's, which saves a round trip a step."""
 
-    def __init__(self, module: Any, harness: Harness) -> None:
+    def __init__(self, module: Any, runtime: IntegrationRuntime) -> None:
         self._module = module
-        self._harness = harness
+        self._runtime = runtime
 
     def __call__(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        module, share = self._module, self._harness.cursor.share
+        module, share = self._module, self._runtime.loop_tracker.share
         hook = module._current_fx_name or ""
         by_step = options.get("on_step")
         by_step = hook in _BY_STEP if by_step is None else by_step

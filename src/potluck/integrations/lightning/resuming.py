@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from potluck.integrations.elastic import Regrouper
-from potluck.integrations.file_broadcast import lent
+from potluck.integrations.elastic import LibraryElasticCallback
+from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
-from potluck.integrations.runtime import Harness
+from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils import wire
 from potluck.utils.tensor_bytes import bytes_of
 
@@ -18,15 +18,15 @@ _KEY, _FILE = "potluck_loaders", "rescue.ckpt"
 _PROGRESS = ("epoch", "global_step", "loops", _KEY)
 
 
-class Resumer(pl.Callback):
-    def __init__(self, trainer: Any, harness: Harness) -> None:
+class ResumeCallback(pl.Callback):
+    def __init__(self, trainer: Any, runtime: IntegrationRuntime) -> None:
         #: The training loaders, and a loaded checkpoint's positions for those that are yet to be made.
         self.loaders: list[LightningLoader] = []
         self.positions: list[dict[str, Any]] = []
         self.is_saving_alone = False
         self._trainer = trainer
-        self._harness = harness
-        self._regrouper = Regrouper(harness, self._save_alone) if trainer.state.fn == "fit" else None
+        self._runtime = runtime
+        self._elastic = LibraryElasticCallback(runtime, self._save_alone) if trainer.state.fn == "fit" else None
         #: Lightning's counters after the last finished step. They run ahead of the weights within a step.
         self._progress: dict[str, Any] = {}
         self._is_between_steps = False
@@ -41,29 +41,29 @@ class Resumer(pl.Callback):
         checkpoint[_KEY] = self._packed_positions()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if _KEY in checkpoint and self._regrouper is not None:
+        if _KEY in checkpoint and self._elastic is not None:
             self.positions = wire.decode(bytes(bytes_of(checkpoint[_KEY])))
             if self.positions:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
 
     def on_train_batch_start(self, *_: Any) -> None:
-        if self._regrouper is not None and self._is_between_steps:
-            self._regrouper.leave_if_wanted()
+        if self._elastic is not None and self._is_between_steps:
+            self._elastic.leave_if_wanted()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._is_between_steps = not trainer.fit_loop._should_accumulate()
-        if self._regrouper is not None and self._is_between_steps and self._harness.place.machine:
+        if self._elastic is not None and self._is_between_steps and self._runtime.info.machine:
             self._note_progress()
-            self._regrouper.step_ended()
+            self._elastic.step_ended()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        if self._harness.place.machine:
+        if self._runtime.info.machine:
             self._note_progress()
 
     def on_train_end(self, *_: Any) -> None:
-        assert self._regrouper is not None
+        assert self._elastic is not None
         self._progress = {}
-        self._regrouper.training_ended()
+        self._elastic.training_ended()
 
     def _packed_positions(self) -> torch.Tensor:
         """As a tensor, so that the checkpoint still loads with `weights_only`."""
@@ -73,7 +73,7 @@ class Resumer(pl.Callback):
 
     def _note_progress(self) -> None:
         trainer = self._trainer
-        if self._harness.group.rank == 0:
+        if self._runtime.comm.rank == 0:
             loops = trainer._checkpoint_connector._get_loops_state_dict()
             values = trainer.current_epoch, trainer.global_step, loops, self._packed_positions()
             self._progress = dict(zip(_PROGRESS, values, strict=True))
@@ -91,13 +91,13 @@ class Resumer(pl.Callback):
         torch.save(kept | self._progress, folder / _FILE)
 
     def _resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
-        connector, harness = self._trainer._checkpoint_connector, self._harness
-        if self._regrouper is not None:
-            with self._regrouper.saved() as rescued:
+        connector, runtime = self._trainer._checkpoint_connector, self._runtime
+        if self._elastic is not None:
+            with self._elastic.saved() as rescued:
                 if rescued is not None:
                     type(connector).resume_start(connector, rescued / _FILE, *args, **kwargs)
-                    self._trainer.should_stop = self._regrouper.had_ended
-                    harness.notes.once(f"going on from step {connector._loaded_checkpoint['global_step']}.")
+                    self._trainer.should_stop = self._elastic.had_ended
+                    runtime.notes.once(f"going on from step {connector._loaded_checkpoint['global_step']}.")
                     return
-        with lent(harness.process, path) as local:
+        with broadcast_files(runtime.process, path) as local:
             type(connector).resume_start(connector, local, *args, **kwargs)

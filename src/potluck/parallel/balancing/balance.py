@@ -9,7 +9,7 @@ from math import fsum
 from statistics import median
 
 from potluck.data.shares import cut
-from potluck.parallel.balancing.timing import Lap
+from potluck.parallel.balancing.timing import StepTiming
 
 _LEAST_STEPS, _MOST_STEPS, _LEAST_SECONDS = 4, 15, 1.0
 #: A change must save this part of a step, and this many seconds.
@@ -20,68 +20,70 @@ _PLAINLY_UNEQUAL, _PLAINLY_UNEQUAL_SECONDS = 0.15, 0.005
 _LEAST_RESPONSE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 4, 128
 #: Windows until a move must have shown in the shares. A loader's workers may hold it back for good.
 _PATIENCE = 8
-_A_DRAG, _A_DRAG_SECONDS, _A_DRAG_WINDOWS = 1.2, 0.01, 3
+_STRAGGLER_FACTOR, _STRAGGLER_SECONDS, _STRAGGLER_WINDOWS = 1.2, 0.01, 3
 
 
-def seconds_with(lap: Lap, samples: float) -> float:
-    return lap.fixed + lap.coding + lap.scaling * samples / lap.size
+def seconds_with(timing: StepTiming, samples: float) -> float:
+    return timing.fixed + timing.coding + timing.scaling * samples / timing.size
 
 
-def best_sizes(laps: Sequence[Lap]) -> list[float]:
+def best_sizes(timings: Sequence[StepTiming]) -> list[float]:
     """At least one sample each, since a filler costs as much, and no more than fits."""
-    total = laps[0].total
-    limits = [float(max(lap.limit, 1)) for lap in laps]
+    total = timings[0].total
+    limits = [float(max(timing.limit, 1)) for timing in timings]
     if fsum(limits) < total:
         return [limit * total / fsum(limits) for limit in limits]
 
     def sizes_within(seconds: float) -> list[float]:
-        fitting = ((seconds - lap.fixed - lap.coding) * lap.size / max(lap.scaling, 1e-9) for lap in laps)
+        fitting = (
+            (seconds - timing.fixed - timing.coding) * timing.size / max(timing.scaling, 1e-9) for timing in timings
+        )
         return [min(max(size, 1.0), limit) for size, limit in zip(fitting, limits, strict=True)]
 
-    low, high = 0.0, max(seconds_with(lap, total) for lap in laps) + 1e-6
+    low, high = 0.0, max(seconds_with(timing, total) for timing in timings) + 1e-6
     for _ in range(24):
         middle = (low + high) / 2
         low, high = (middle, high) if fsum(sizes_within(middle)) < total else (low, middle)
     return sizes_within(high)
 
 
-def whole_sizes(laps: Sequence[Lap]) -> list[float]:
+def whole_sizes(timings: Sequence[StepTiming]) -> list[float]:
     """A sample that is left over goes to whoever would finish first with it, which a slow device rarely does."""
-    ideal = best_sizes(laps)
+    ideal = best_sizes(timings)
     sizes = [float(int(size)) for size in ideal]
-    for _ in range(laps[0].total - int(fsum(sizes))):
-        roomy = [rank for rank, lap in enumerate(laps) if sizes[rank] < lap.limit]
+    for _ in range(timings[0].total - int(fsum(sizes))):
+        roomy = [rank for rank, timing in enumerate(timings) if sizes[rank] < timing.limit]
         if not roomy:
             return ideal
-        sizes[min(roomy, key=lambda rank: seconds_with(laps[rank], sizes[rank] + 1))] += 1
+        sizes[min(roomy, key=lambda rank: seconds_with(timings[rank], sizes[rank] + 1))] += 1
     return sizes
 
 
-def best_seconds(laps: Sequence[Lap]) -> float:
-    return max(map(seconds_with, laps, best_sizes(laps)))
+def best_seconds(timings: Sequence[StepTiming]) -> float:
+    return max(map(seconds_with, timings, best_sizes(timings)))
 
 
-def typical(steps: Sequence[Sequence[Lap]]) -> list[Lap]:
+def typical(steps: Sequence[Sequence[StepTiming]]) -> list[StepTiming]:
     """A lap for each rank, from several steps. Long and short batches count alike, and a stall does not count."""
-    total = round(median(laps[0].total for laps in steps))
-    costs = [[max(lap.scaling, 1e-9) / lap.size for lap in laps] for laps in steps]
+    total = round(median(timings[0].total for timings in steps))
+    costs = [[max(timing.scaling, 1e-9) / timing.size for timing in timings] for timings in steps]
     scale = median(map(fsum, costs))
     result = []
     for rank, own in enumerate(zip(*steps, strict=True)):
-        size = max(1, round(median(lap.size * total / lap.total for lap in own)))
+        size = max(1, round(median(timing.size * total / timing.total for timing in own)))
         cost = scale * median(step[rank] / fsum(step) for step in costs)
-        others = (median(getattr(lap, name) for lap in own) for name in ("fixed", "coding", "waited"))
-        result.append(Lap(size, total, own[-1].limit, cost * size, *others))
+        others = (median(getattr(timing, name) for timing in own) for name in ("fixed", "coding", "waited"))
+        result.append(StepTiming(size, total, own[-1].limit, cost * size, *others))
     return result
 
 
-def response(before: Sequence[Lap], after: Sequence[Lap]) -> float | None:
+def response(before: Sequence[StepTiming], after: Sequence[StepTiming]) -> float | None:
     """How far the ranks' times have followed their shares: 1 if in proportion. None if the shares are as they were."""
 
     def parts(seconds: list[float]) -> list[float]:
         return [part / fsum(seconds) for part in seconds]
 
-    start, seen = (parts([lap.scaling for lap in laps]) for laps in (before, after))
+    start, seen = (parts([timing.scaling for timing in timings]) for timings in (before, after))
     due = parts([old.scaling * new.size / old.size for old, new in zip(before, after, strict=True)])
     square = fsum((d - s) * (d - s) for s, d in zip(start, due, strict=True))
     return fsum((d - s) * (o - s) for s, d, o in zip(start, due, seen, strict=True)) / square if square > 1e-6 else None
@@ -93,21 +95,21 @@ class Balancer:
         #: Ranks that hold the others up even with a single sample.
         self.idle: frozenset[int] = frozenset()
         self._doubts = 2 if look_alike else 0
-        self._steps: deque[Sequence[Lap]] = deque(maxlen=_MOST_STEPS)
+        self._steps: deque[Sequence[StepTiming]] = deque(maxlen=_MOST_STEPS)
         self._seconds = 0.0
-        self._drags = [0] * len(proportions)
+        self._straggles = [0] * len(proportions)
         self._has_moved = False
         #: Windows of steps weighed so far.
         self.windows = 0
         #: The proportions and the laps before the latest move, until it has been judged.
-        self._before_move: tuple[tuple[float, ...], list[Lap]] | None = None
+        self._before_move: tuple[tuple[float, ...], list[StepTiming]] | None = None
         self._moved_at = self._paused_until = 0
         self._pause = _FIRST_PAUSE
 
-    def hear(self, laps: Sequence[Lap]) -> bool:
+    def hear(self, timings: Sequence[StepTiming]) -> bool:
         """Says whether the proportions have changed."""
-        self._steps.append(laps)
-        self._seconds += max(lap.busy for lap in laps)
+        self._steps.append(timings)
+        self._seconds += max(timing.busy for timing in timings)
         if len(self._steps) < _LEAST_STEPS or self._seconds < _LEAST_SECONDS:
             return False
         usual, before = typical(self._steps), self.proportions
@@ -118,47 +120,50 @@ class Balancer:
         self._weigh(usual)
         return self.proportions != before
 
-    def _judge_move(self, laps: list[Lap]) -> None:
+    def _judge_move(self, timings: list[StepTiming]) -> None:
         """Where time hardly depends on the share, each move would seem to call for another."""
         if self._before_move is None:
             return
         proportions, earlier = self._before_move
-        followed = response(earlier, laps)
+        followed = response(earlier, timings)
         if followed is not None and followed < _LEAST_RESPONSE:
             self.proportions, self._paused_until = proportions, self.windows + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         if followed is not None or self.windows > self._moved_at + _PATIENCE:
             self._before_move = None
 
-    def _weigh(self, laps: list[Lap]) -> None:
-        was_idle, self.idle = self.idle, self._find_drags(laps)
-        working = [lap for rank, lap in enumerate(laps) if rank not in self.idle]
+    def _weigh(self, timings: list[StepTiming]) -> None:
+        was_idle, self.idle = self.idle, self._find_stragglers(timings)
+        working = [timing for rank, timing in enumerate(timings) if rank not in self.idle]
         sizes = whole_sizes(working)
         parts = [part for rank, part in enumerate(self.proportions) if rank not in self.idle]
-        present = cut(laps[0].total, tuple(parts) if any(parts) else (1.0,) * len(parts))
-        now = max(seconds_with(lap, max(1, size)) for lap, size in zip(working, present, strict=True))
+        present = cut(timings[0].total, tuple(parts) if any(parts) else (1.0,) * len(parts))
+        now = max(seconds_with(timing, max(1, size)) for timing, size in zip(working, present, strict=True))
         saved = now - max(map(seconds_with, working, sizes))
         if self._doubts and self.idle == was_idle:
             is_plain = saved > max(_PLAINLY_UNEQUAL * now, _PLAINLY_UNEQUAL_SECONDS)
             self._doubts = self._doubts - 1 if is_plain else 2
             if self._doubts:
                 return
-        is_urgent = self.idle != was_idle or any(lap.size > lap.limit for lap in laps)
+        is_urgent = self.idle != was_idle or any(timing.size > timing.limit for timing in timings)
         must_wait = self._before_move is not None or self.windows < self._paused_until
         if not is_urgent and (must_wait or saved < max(_WORTHWHILE * now, _WORTHWHILE_SECONDS)):
             return
-        self._before_move, self._moved_at = None if is_urgent else (self.proportions, laps), self.windows
+        self._before_move, self._moved_at = None if is_urgent else (self.proportions, timings), self.windows
         # Half way, so that one odd second does not throw the shares about.
         is_near = all(abs(size - held) <= 1 for size, held in zip(sizes, present, strict=True))
         pull = 1.0 if is_urgent or is_near or not self._has_moved else 0.5
         moved = iter([part + pull * (size / fsum(sizes) - part) for part, size in zip(parts, sizes, strict=True)])
-        self.proportions = tuple(0.0 if rank in self.idle else next(moved) for rank in range(len(laps)))
+        self.proportions = tuple(0.0 if rank in self.idle else next(moved) for rank in range(len(timings)))
         self._has_moved = True
 
-    def _find_drags(self, laps: list[Lap]) -> frozenset[int]:
-        for rank, lap in enumerate(laps):
-            others = laps[:rank] + laps[rank + 1 :]
-            is_needed = sum(other.limit for other in others) < lap.total
-            is_drag = not is_needed and seconds_with(lap, 1) > _A_DRAG * best_seconds(others) + _A_DRAG_SECONDS
-            self._drags[rank] = self._drags[rank] + 1 if is_drag else 0
-        return frozenset(rank for rank, windows in enumerate(self._drags) if windows >= _A_DRAG_WINDOWS)
+    def _find_stragglers(self, timings: list[StepTiming]) -> frozenset[int]:
+        for rank, timing in enumerate(timings):
+            others = timings[:rank] + timings[rank + 1 :]
+            is_needed = sum(other.limit for other in others) < timing.total
+            is_straggler = (
+                not is_needed
+                and seconds_with(timing, 1) > _STRAGGLER_FACTOR * best_seconds(others) + _STRAGGLER_SECONDS
+            )
+            self._straggles[rank] = self._straggles[rank] + 1 if is_straggler else 0
+        return frozenset(rank for rank, windows in enumerate(self._straggles) if windows >= _STRAGGLER_WINDOWS)

@@ -16,7 +16,7 @@ _THIN_BITS = 0.004
 
 
 @dataclass(frozen=True)
-class Load:
+class Traffic:
     """What one step would put on the link."""
 
     link: LinkSpeed
@@ -33,7 +33,7 @@ class Load:
         return self.gradient_bytes / 32 * bits_a_weight / self.link.star_rate(self.ranks)
 
 
-class Job(NamedTuple):
+class JobLength(NamedTuple):
     #: None if the script does not show how long it is.
     steps: int | None = None
     epochs: int = 1
@@ -50,7 +50,7 @@ def flush_seconds(worked: float, round_seconds: float) -> float:
     return max(0.3, min(0.01 * worked, 4 * round_seconds))
 
 
-def forecast(load: Load, job: Job, method: str, step: float, alone: float) -> Forecast:
+def forecast(load: Traffic, job: JobLength, method: str, step: float, alone: float) -> Forecast:
     """`step` and `alone` are the seconds of a step in the pool, and on the fastest machine alone."""
     link, work = load.link, (job.steps or 0) * step
     # Measuring the link, and the meetings around each epoch.

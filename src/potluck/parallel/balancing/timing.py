@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from potluck.data.loop_tracker import Cursor, Pass, Watcher
-from potluck.distributed.communicator import Usage
+from potluck.data.loop_tracker import Callback, LoaderPass, LoopTracker
+from potluck.distributed.communicator import CommStats
 from potluck.hardware.headroom import Headroom
 
-LAP = struct.Struct("<IIIffff")
+TIMING = struct.Struct("<IIIffff")
 
 
-class Lap(NamedTuple):
+class StepTiming(NamedTuple):
     #: Samples that this rank computed, fillers included, and samples in the whole step. Zero: nothing was measured.
     size: int = 0
     total: int = 0
@@ -32,21 +32,23 @@ class Lap(NamedTuple):
         return self.scaling + self.fixed + self.coding
 
 
-class Stopwatch(Watcher):
-    def __init__(self, cursor: Cursor, usage: Usage, device: torch.device, headroom: Headroom, syncs: bool) -> None:
+class StepTimer(Callback):
+    def __init__(
+        self, loop_tracker: LoopTracker, stats: CommStats, device: torch.device, headroom: Headroom, syncs: bool
+    ) -> None:
         """`syncs`: wait for the device before reading the clock. That keeps the CPU from running ahead of it."""
-        self._cursor = cursor
-        self._usage = usage
+        self._loop_tracker = loop_tracker
+        self._stats = stats
         self._device = device
         self._headroom = headroom
         self._syncs = syncs and device.type in ("cuda", "xpu", "mps")
-        self._latest = Lap()
+        self._latest = StepTiming()
         self._is_warm = False
         self._reset()
 
     def _reset(self) -> None:
         self._mark = self._working_time()
-        self._began = self._mark, self._usage.waited, self._usage.coding
+        self._began = self._mark, self._stats.waited, self._stats.coding
         self._size = self._total = self._batches = self._largest = 0
         self._scaling, self._has_batch, self._ends_step = 0.0, False, False
 
@@ -55,14 +57,14 @@ class Stopwatch(Watcher):
         """In the step under way, up to the end of its latest backward."""
         return self._scaling
 
-    def take(self) -> Lap:
+    def take(self) -> StepTiming:
         """The last finished step, once."""
-        lap, self._latest = self._latest, Lap()
-        return lap
+        timing, self._latest = self._latest, StepTiming()
+        return timing
 
     def backward_ended(self, ends_step: bool) -> None:
-        if self._usage.pace is not None:
-            self._usage.pace()
+        if self._stats.pace is not None:
+            self._stats.pace()
         self._wait_for_device()
         now = self._working_time()
         self._scaling, self._mark = self._scaling + now - self._mark, now
@@ -72,13 +74,13 @@ class Stopwatch(Watcher):
         """NCCL waits on the device, where no clock of ours sees it."""
         started = time.perf_counter()
         self._wait_for_device()
-        self._usage.waited += time.perf_counter() - started
+        self._stats.waited += time.perf_counter() - started
 
-    def pass_began(self, loop: Pass) -> None:
-        if not self._cursor.open:
+    def on_pass_start(self, loop: LoaderPass) -> None:
+        if not self._loop_tracker.open:
             self._reset()
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         if not self._has_batch or loop.share is None:
             return
         size = max(loop.share.size, 1)
@@ -89,21 +91,21 @@ class Stopwatch(Watcher):
         self._wait_for_device()
         began, waited, coding = self._began
         if self._is_warm:
-            self._latest = Lap(
+            self._latest = StepTiming(
                 self._size,
                 self._total,
                 self._headroom.most_samples(self._largest) * self._batches,
                 self._scaling,
                 max(0.0, self._working_time() - began - self._scaling),
-                self._usage.coding - coding,
-                self._usage.waited - waited,
+                self._stats.coding - coding,
+                self._stats.waited - waited,
             )
         # The first step allocates, and may compile.
         self._is_warm = True
         self._reset()
 
     def _working_time(self) -> float:
-        return time.perf_counter() - self._usage.waited - self._usage.coding - self._usage.saving
+        return time.perf_counter() - self._stats.waited - self._stats.coding - self._stats.saving
 
     def _wait_for_device(self) -> None:
         if self._syncs and self._device.type == "mps":

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from potluck.config.process_info import Place
-from potluck.distributed.communicator import Group
+from potluck.config.process_info import ProcessInfo
+from potluck.distributed.communicator import Communicator
 from potluck.hardware.devices import name_of
 from potluck.hardware.headroom import Headroom
 from potluck.utils.errors import printable
 
 
 @dataclass(frozen=True)
-class Roster:
+class Topology:
     names: list[str]
     devices: list[str]
     #: Each machine's ranks.
@@ -38,23 +38,23 @@ def parts_by_memory(capacities: Sequence[int | None]) -> list[float]:
     return [1.0] * len(parts) if max(parts) < 1.2 * min(parts) else parts
 
 
-def call_the_roll(place: Place, device: torch.device, headroom: Headroom, group: Group) -> Roster:
-    mine = [place.machine or socket.gethostname(), name_of(device), place.speed, headroom.capacity, place.local_rank]
-    roll = group.meet_json("potluck.Run()'s roll", [*mine, headroom.room(), place.shares])
-    names, devices, speeds, capacities, local_ranks, rooms, (shares, *_) = zip(*roll, strict=True)
-    is_pool = bool(place.machine)
+def gather_topology(info: ProcessInfo, device: torch.device, headroom: Headroom, comm: Communicator) -> Topology:
+    mine = [info.machine or socket.gethostname(), name_of(device), info.speed, headroom.capacity, info.local_rank]
+    reports = comm.all_gather_json("potluck.Run()'s roll", [*mine, headroom.room(), info.shares])
+    names, devices, speeds, capacities, local_ranks, rooms, (shares, *_) = zip(*reports, strict=True)
+    is_pool = bool(info.machine)
     # Over a rehearsed link, each rank stands for a machine.
-    each_alone = place.pool_port is not None and not is_pool
+    each_alone = info.pool_port is not None and not is_pool
     starts = [rank for rank, local in enumerate(local_ranks) if rank == 0 or local == 0 or each_alone]
     look_alike = not is_pool and len(set(zip(devices, speeds, strict=True))) == 1
-    return Roster(
+    return Topology(
         names=[printable(name, 64) for name in names],
         devices=[printable(name, 64) for name in devices],
-        machines=[range(start, end) for start, end in zip(starts, [*starts[1:], group.size], strict=True)],
+        machines=[range(start, end) for start, end in zip(starts, [*starts[1:], comm.size], strict=True)],
         first_shares=tuple(shares or parts_by_memory(capacities)),
         rooms=list(rooms),
         is_pool=is_pool,
         look_alike=look_alike,
         # Timing like cards under NCCL would stall them for nothing.
-        follows_speed=shares is None and group.size > 1 and not (look_alike and group.direct is not None),
+        follows_speed=shares is None and comm.size > 1 and not (look_alike and comm.device_group is not None),
     )

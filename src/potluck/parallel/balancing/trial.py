@@ -8,7 +8,7 @@ from math import fsum
 from statistics import median
 
 from potluck.parallel.balancing.balance import typical
-from potluck.parallel.balancing.timing import Lap
+from potluck.parallel.balancing.timing import StepTiming
 
 _TILT, _LEAST_SAMPLES = 0.25, 4
 _SWINGS, _MOST_STEPS = 10, 48
@@ -17,12 +17,12 @@ _SWINGS, _MOST_STEPS = 10, 48
 class ShareTrial:
     def __init__(self, proportions: tuple[float, ...]) -> None:
         self._usual = proportions
-        self._steps: list[Sequence[Lap]] = []
+        self._steps: list[Sequence[StepTiming]] = []
         self._swings = 0
 
     @staticmethod
-    def is_possible(laps: Sequence[Lap]) -> bool:
-        return all(_LEAST_SAMPLES <= lap.size <= lap.limit / (1 + 2 * _TILT) for lap in laps)
+    def is_possible(timings: Sequence[StepTiming]) -> bool:
+        return all(_LEAST_SAMPLES <= timing.size <= timing.limit / (1 + 2 * _TILT) for timing in timings)
 
     @property
     def is_over(self) -> bool:
@@ -33,25 +33,25 @@ class ShareTrial:
         tilt = 0.0 if self.is_over else _TILT * (-1) ** len(self._steps)
         return tuple(part * (1 + tilt * (-1) ** rank) for rank, part in enumerate(self._usual))
 
-    def hear(self, laps: Sequence[Lap]) -> None:
-        self._swings += bool(self._steps) and laps[0].size != self._steps[-1][0].size
-        self._steps.append(laps)
+    def hear(self, timings: Sequence[StepTiming]) -> None:
+        self._swings += bool(self._steps) and timings[0].size != self._steps[-1][0].size
+        self._steps.append(timings)
 
-    def laps(self) -> list[Lap]:
+    def timings(self) -> list[StepTiming]:
         """A typical one for each rank, in which `scaling` holds only what grows with the share."""
         size = self._steps[0][0].total / len(self._usual)
         # The fixed part, as so many samples' worth.
         extra = min([0.0, *(size * 0.02 * 1.15**power for power in range(45))], key=self._spread)
         extra = extra if self._swings >= _SWINGS else 0.0
 
-        def split(lap: Lap) -> Lap:
-            fixed = lap.scaling * extra / (extra + lap.size)
-            return lap._replace(scaling=lap.scaling - fixed, fixed=lap.fixed + fixed)
+        def split(timing: StepTiming) -> StepTiming:
+            fixed = timing.scaling * extra / (extra + timing.size)
+            return timing._replace(scaling=timing.scaling - fixed, fixed=timing.fixed + fixed)
 
-        return typical([list(map(split, laps)) for laps in self._steps])
+        return typical([list(map(split, timings)) for timings in self._steps])
 
     def _spread(self, extra: float) -> float:
         """How much the ranks' relative speeds vary from step to step, if that is the fixed part."""
-        costs = [[max(lap.scaling, 1e-9) / (extra + lap.size) for lap in laps] for laps in self._steps]
+        costs = [[max(timing.scaling, 1e-9) / (extra + timing.size) for timing in timings] for timings in self._steps]
         ranks = zip(*([cost / fsum(step) for cost in step] for step in costs), strict=True)
         return fsum(abs(part - median(parts)) for parts in ranks for part in parts)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from potluck.data.shares import Proportions
 from potluck.distributed import launcher_client
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.parallel.balancing import choice
 from potluck.parallel.balancing.balance import Balancer, typical
-from potluck.parallel.balancing.forecast import Job, Load, forecast
+from potluck.parallel.balancing.forecast import JobLength, Traffic, forecast
 from potluck.parallel.balancing.probe import LinkSpeed, probe_link
-from potluck.parallel.balancing.timing import Lap, Stopwatch
-from potluck.parallel.balancing.topology import Roster
+from potluck.parallel.balancing.timing import StepTimer, StepTiming
+from potluck.parallel.balancing.topology import Topology
 from potluck.parallel.balancing.trial import ShareTrial
 from potluck.utils.errors import Notes
 
@@ -22,47 +22,53 @@ _STEPS_SHOWN = 20
 _STEPS_FOR_A_TRIAL = 100
 
 
-class Steering:
+class AutoTuner:
     def __init__(
-        self, group: Group, roster: Roster, stopwatch: Stopwatch, proportions: Proportions, sync: str, notes: Notes
+        self,
+        comm: Communicator,
+        topology: Topology,
+        timer: StepTimer,
+        proportions: Proportions,
+        sync: str,
+        notes: Notes,
     ) -> None:
-        self.stopwatch = stopwatch
+        self.timer = timer
         self.method = "exact" if sync == "auto" else sync
         #: The latest steps, each with every rank's lap.
-        self.recent: deque[Sequence[Lap]] = deque(maxlen=_STEPS_SHOWN)
-        self._group = group
-        self._roster = roster
+        self.recent: deque[Sequence[StepTiming]] = deque(maxlen=_STEPS_SHOWN)
+        self._comm = comm
+        self._topology = topology
         self._proportions = proportions
         self._notes = notes
         self._is_choosing = sync == "auto"
         self._link: LinkSpeed | None = None
-        self._load: Load | None = None
+        self._load: Traffic | None = None
         #: Says how long the job is.
-        self.job: Callable[[], Job] = Job
+        self.job: Callable[[], JobLength] = JobLength
         #: The first backward must be timed before anything is exchanged.
         self.awaits_first_backward = False
         self._owes_forecast = False
         self._trial: ShareTrial | None = None
-        self._balancer = Balancer(proportions.current, roster.look_alike) if roster.follows_speed else None
+        self._balancer = Balancer(proportions.current, topology.look_alike) if topology.follows_speed else None
 
-    def hold_still(self) -> None:
+    def freeze(self) -> None:
         """For a divided model: sync is exact, and no device can be spared or given more."""
         self.method, self._is_choosing, self._balancer = "exact", False, None
 
     def link(self, largest: int) -> LinkSpeed:
         """Measured at the first call, which all ranks must make together."""
         if self._link is None:
-            usage, started = self._group.usage, time.perf_counter()
-            waited = usage.waited
-            self._link = probe_link(self._group, largest)
-            usage.waited = waited + time.perf_counter() - started
+            stats, started = self._comm.stats, time.perf_counter()
+            waited = stats.waited
+            self._link = probe_link(self._comm, largest)
+            stats.waited = waited + time.perf_counter() - started
         return self._link
 
     def method_for_step(self, sizes: Callable[[], tuple[int, int]]) -> str:
         """`sizes` gives the bytes of a whole gradient and of a compressed one."""
         if self._is_choosing and self._load is None:
             whole, compressed = sizes()
-            self._load = Load(self.link(whole), self._group.size, whole, compressed)
+            self._load = Traffic(self.link(whole), self._comm.size, whole, compressed)
             self.awaits_first_backward = self._load.exact_transfer > choice.BEARABLE_SECONDS
         return self.method
 
@@ -70,7 +76,7 @@ class Steering:
         """Later steps are no slower than the first. If even it cannot hide an exchange, there is nothing to time."""
         load, self.awaits_first_backward = self._load, False
         assert load is not None
-        first = choice.for_work(load, max(self._group.meet_json("run.backward", self.stopwatch.seconds_so_far)))
+        first = choice.for_work(load, max(self._comm.all_gather_json("run.backward", self.timer.seconds_so_far)))
         if first.method == "local":
             self.method, self._is_choosing, self._owes_forecast = "local", False, True
             self._notes.once(first.explain(load, is_first_step=True))
@@ -82,31 +88,31 @@ class Steering:
             )
         return self.method
 
-    def hear(self, laps: Sequence[Lap]) -> None:
-        if not all(lap.total for lap in laps):
+    def hear(self, timings: Sequence[StepTiming]) -> None:
+        if not all(timing.total for timing in timings):
             return
-        self.recent.append(laps)
+        self.recent.append(timings)
         if self._load is not None and len(self.recent) >= _STEPS_TO_CHOOSE:
             if self._is_choosing:
                 self._choose(self._load)
             if self._owes_forecast:
-                self._forecast_local(self._load, laps)
+                self._forecast_local(self._load, timings)
         if self._trial is not None:
             return
-        if self._balancer is not None and self._balancer.hear(laps):
+        if self._balancer is not None and self._balancer.hear(timings):
             self._proportions.current = self._balancer.proportions
             self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
             self._tell_the_idle(self._balancer.idle)
 
-    def _choose(self, load: Load) -> None:
-        laps = typical(self.recent)
-        alone = choice.seconds_alone(laps, self._roster.machines)
-        chosen = choice.choose(load, laps, alone, self.method)
+    def _choose(self, load: Traffic) -> None:
+        timings = typical(self.recent)
+        alone = choice.seconds_alone(timings, self._topology.machines)
+        chosen = choice.choose(load, timings, alone, self.method)
         self.method, self._is_choosing, self._owes_forecast = chosen.method, False, chosen.method == "local"
         expected = forecast(load, self.job(), self.method, chosen.steps[self.method], alone)
         self._notes.once(chosen.explain(load) + ("" if self._owes_forecast else f" {expected.text}"))
 
-    def _forecast_local(self, load: Load, latest: Sequence[Lap]) -> None:
+    def _forecast_local(self, load: Traffic, latest: Sequence[StepTiming]) -> None:
         """At once if the pool gains nothing anyway. Otherwise after a trial, which begins when the shares are set."""
         trial, job = self._trial, self.job()
         if trial is not None:
@@ -114,28 +120,28 @@ class Steering:
             self._proportions.current = trial.proportions
             if not trial.is_over:
                 return
-        laps = typical(self.recent) if trial is None else trial.laps()
-        step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(laps)
-        expected = forecast(load, job, "local", step, choice.seconds_alone(laps, self._roster.machines))
+        timings = typical(self.recent) if trial is None else trial.timings()
+        step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(timings)
+        expected = forecast(load, job, "local", step, choice.seconds_alone(timings, self._topology.machines))
         is_long = job.steps is None or job.steps >= _STEPS_FOR_A_TRIAL
-        if trial is None and self._balancer and expected.gain > 1 and is_long and ShareTrial.is_possible(laps):
+        if trial is None and self._balancer and expected.gain > 1 and is_long and ShareTrial.is_possible(timings):
             self._trial = ShareTrial(self._proportions.current) if self._balancer.windows else None
         else:
             self._trial, self._owes_forecast = None, False
             self._notes.once(f"sync auto's forecast: {expected.text}")
 
     def _tell_the_idle(self, idle: frozenset[int]) -> None:
-        roster = self._roster
-        for ranks in roster.machines:
-            is_whole = idle.issuperset(ranks) and roster.is_pool
-            if is_whole and ranks.start > 0 and self._group.rank == 0:
-                launcher_client.tell(launcher_client.DRAG, status=ranks.start)
+        topology = self._topology
+        for ranks in topology.machines:
+            is_whole = idle.issuperset(ranks) and topology.is_pool
+            if is_whole and ranks.start > 0 and self._comm.rank == 0:
+                launcher_client.report(launcher_client.STRAGGLER, status=ranks.start)
             if not is_whole:
                 fix = "Leave it out, as with CUDA_VISIBLE_DEVICES"
             else:
                 fix = "Host the pool on a faster machine" if ranks.start == 0 else "The pool is faster without it"
             for rank in sorted(idle.intersection(ranks)):
                 self._notes.once(
-                    f"{roster.describe(rank)} only slows the run: one sample takes it longer than the whole batch "
+                    f"{topology.describe(rank)} only slows the run: one sample takes it longer than the whole batch "
                     f"takes the others. It is left idle, with no share. {fix}."
                 )

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.data import randomness
 from potluck.hardware.autocast import AUTOCAST_DTYPES
-from potluck.hardware.memory import on_the_host
-from potluck.parallel.balancing.topology import Roster
+from potluck.hardware.memory import in_cpu_memory
+from potluck.parallel.balancing.topology import Topology
 from potluck.parallel.footprint import calls
 from potluck.parallel.footprint.optimizers import name_of
-from potluck.parallel.footprint.peaks import Footprint, Seat, simplest_first
+from potluck.parallel.footprint.peaks import DeviceSlot, Footprint, simplest_first
 from potluck.parallel.footprint.trace import Workload
-from potluck.parallel.resolved_settings import Terms
+from potluck.parallel.resolved_settings import ResolvedSettings
 from potluck.parallel.strategies.split.stages import CannotSplitError
 from potluck.utils.errors import as_size
 
@@ -28,22 +28,24 @@ _MEANINGS = {
 }
 
 
-class Fitting:
+class StrategyFitter:
     def __init__(
         self,
         model: nn.Module,
         loaders: Sequence[DataLoader[Any]],
         optimizers: Sequence[Optimizer],
         dtype: torch.dtype | None,
-        terms: Terms,
-        roster: Roster,
+        resolved: ResolvedSettings,
+        topology: Topology,
     ) -> None:
-        self._settings = terms.main
-        self._sync = terms.sync
-        self._roster = roster
-        self._seats = [
-            Seat(device != "cpu", AUTOCAST_DTYPES.get(precision), part)
-            for device, precision, part in zip(roster.devices, terms.precisions, roster.first_shares, strict=True)
+        self._settings = resolved.main
+        self._sync = resolved.sync
+        self._topology = topology
+        self._slots = [
+            DeviceSlot(device != "cpu", AUTOCAST_DTYPES.get(precision), part)
+            for device, precision, part in zip(
+                topology.devices, resolved.precisions, topology.first_shares, strict=True
+            )
         ]
         optimizer = name_of(optimizers[0]) if optimizers else "adamw"
         self._caveat = "To count activations too, prepare a loader with a batch_size along with the model."
@@ -52,8 +54,8 @@ class Fitting:
             if (found := _first_batch(loaders)) is not None:
                 workload = Workload(model, functools.partial(calls.resized, *found), calls.loss_of, dtype)
                 traced = Footprint(workload, found[1], optimizer)
-                for seat in self._seats:
-                    traced.trace(seat, self._settings)
+                for slot in self._slots:
+                    traced.trace(slot, self._settings)
                 self._footprint, self._caveat = traced, ""
         except Exception as error:
             # The script may call its model in any way, and the model may need its inputs' values.
@@ -61,17 +63,17 @@ class Fitting:
             self._caveat = f"Activations are not counted: a trial call on fake tensors raised {failure}."
 
     def activations(self) -> Mapping[str, int]:
-        return self._footprint.activations(self._seats, self._settings)
+        return self._footprint.activations(self._slots, self._settings)
 
     def choose(self) -> tuple[str, str]:
         """The simplest strategy that fits, or else the one that comes nearest; and what to tell the user."""
-        roster, fullest = self._roster, {}
-        for name in simplest_first(roster.devices, self._settings, roster.is_pool):
+        topology, fullest = self._topology, {}
+        for name in simplest_first(topology.devices, self._settings, topology.is_pool):
             try:
-                peaks = self._footprint.peaks(name, self._seats, self._settings, self._sync)
+                peaks = self._footprint.peaks(name, self._slots, self._settings, self._sync)
             except CannotSplitError:
                 continue
-            fullest[name] = max((p.total / room, p.total, room) for p, room in zip(peaks, roster.rooms, strict=True))
+            fullest[name] = max((p.total / room, p.total, room) for p, room in zip(peaks, topology.rooms, strict=True))
             if fullest[name][0] <= 1:
                 break
         name = min(fullest, key=fullest.__getitem__)
@@ -95,6 +97,6 @@ def _first_batch(loaders: Sequence[DataLoader[Any]]) -> tuple[Any, int] | None:
             once = DataLoader(
                 loader.dataset, size, sampler=range(size), num_workers=min(loader.num_workers, 1), **options
             )
-            with on_the_host(), randomness.set_aside():
+            with in_cpu_memory(), randomness.set_aside():
                 return next(iter(once)), size
     return None

@@ -14,8 +14,8 @@ from potluck.config.settings import Settings
 from potluck.data.shares import cut
 from potluck.parallel.batchnorm import is_batch_norm
 from potluck.parallel.footprint.optimizers import COSTS
-from potluck.parallel.footprint.trace import Life, Trace, Workload, at_batch, trace_step
-from potluck.parallel.strategies.shard_units import gathered_together
+from potluck.parallel.footprint.trace import TensorLifetime, Trace, Workload, at_batch, trace_step
+from potluck.parallel.strategies.shard_units import shard_units
 from potluck.parallel.strategies.split import stages
 from potluck.parallel.sync import gradient_codec
 from potluck.parallel.sync.exact import in_buckets
@@ -24,7 +24,7 @@ from potluck.utils.errors import PotluckError
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceSlot:
     """One device."""
 
     on_gpu: bool
@@ -72,15 +72,17 @@ class Footprint:
         self._has_batch = has_batch
         self._traces: dict[object, Trace] = {}
 
-    def trace(self, seat: Seat, settings: Settings) -> Trace:
+    def trace(self, slot: DeviceSlot, settings: Settings) -> Trace:
         if not self._has_batch:
-            return Trace([Life(size, 1, None, gradient_of=name) for name, size in self.trained.items()], [], 0, {})
+            return Trace(
+                [TensorLifetime(size, 1, None, gradient_of=name) for name, size in self.trained.items()], [], 0, {}
+            )
         # fp16 and bf16 take the same room.
-        half = seat.half and torch.bfloat16
-        key = half, seat.on_gpu, bool(settings.activation_checkpointing), bool(settings.fused_loss)
+        half = slot.half and torch.bfloat16
+        key = half, slot.on_gpu, bool(settings.activation_checkpointing), bool(settings.fused_loss)
         if key not in self._traces:
             try:
-                self._traces[key] = trace_step(self.workload, half, seat.on_gpu, settings)
+                self._traces[key] = trace_step(self.workload, half, slot.on_gpu, settings)
             except Exception as error:
                 reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
                 raise PotluckError(
@@ -90,30 +92,30 @@ class Footprint:
                 ) from error
         return self._traces[key]
 
-    def shares(self, strategy: str, seats: Sequence[Seat], settings: Settings) -> list[int]:
+    def shares(self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings) -> list[int]:
         """The samples that each device computes in a step."""
         if strategy != "split":
-            return [max(size, 1) for size in cut(self.batch, tuple(seat.part for seat in seats))]
-        return [math.ceil(self.batch / (settings.replicas or 1))] * len(seats)
+            return [max(size, 1) for size in cut(self.batch, tuple(slot.part for slot in slots))]
+        return [math.ceil(self.batch / (settings.replicas or 1))] * len(slots)
 
-    def activations(self, seats: Sequence[Seat], settings: Settings) -> dict[str, int]:
+    def activations(self, slots: Sequence[DeviceSlot], settings: Settings) -> dict[str, int]:
         """What each unit of a split model holds when backward begins."""
-        trace, kept = self.trace(seats[0], settings), defaultdict[str, int](int)
-        samples = math.ceil(self.shares("split", seats, settings)[0] / (settings.micro_batches or 1))
+        trace, kept = self.trace(slots[0], settings), defaultdict[str, int](int)
+        samples = math.ceil(self.shares("split", slots, settings)[0] / (settings.micro_batches or 1))
         for life in trace.lives:
             if life.unit is not None and life.born < trace.turn < life.died:
                 kept[life.unit] += at_batch(life.size, samples)
         return kept
 
-    def placement(self, seats: Sequence[Seat], settings: Settings) -> dict[str, int]:
-        width, dtype = len(seats) // (settings.replicas or 1), self.workload.dtype
-        capacities = [min(seat.part for seat in seats[stage::width]) for stage in range(width)]
-        activations = self.activations(seats, settings)
+    def placement(self, slots: Sequence[DeviceSlot], settings: Settings) -> dict[str, int]:
+        width, dtype = len(slots) // (settings.replicas or 1), self.workload.dtype
+        capacities = [min(slot.part for slot in slots[stage::width]) for stage in range(width)]
+        activations = self.activations(slots, settings)
         return stages.balance(self.workload.model, capacities, activations, dtype.itemsize if dtype else 0)
 
-    def crossings(self, seats: Sequence[Seat], settings: Settings, samples: int) -> list[int]:
+    def crossings(self, slots: Sequence[DeviceSlot], settings: Settings, samples: int) -> list[int]:
         """The bytes that a split model's forward passes from one device to the next, each time."""
-        places, outputs = self.placement(seats, settings), self.trace(seats[0], settings).outputs
+        places, outputs = self.placement(slots, settings), self.trace(slots[0], settings).outputs
         in_turn = itertools.pairwise(outputs)
         return [at_batch(outputs[unit], samples) for unit, following in in_turn if places[unit] != places[following]]
 
@@ -134,24 +136,24 @@ class Footprint:
         trained: list[torch.Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return trained, {key for key, p in enumerate(trained) if id(p) in tables and uses[id(p)] == 1}
 
-    def peak_alone(self, seat: Seat, settings: Settings, samples: int) -> Peak:
-        return _Replay(self, self.trace(seat, settings), seat, settings, samples).peak(self._buffers)
+    def peak_alone(self, slot: DeviceSlot, settings: Settings, samples: int) -> Peak:
+        return _Replay(self, self.trace(slot, settings), slot, settings, samples).peak(self._buffers)
 
-    def peaks(self, strategy: str, seats: Sequence[Seat], settings: Settings, sync: str = "exact") -> list[Peak]:
+    def peaks(self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings, sync: str = "exact") -> list[Peak]:
         """One for each seat. It raises CannotSplitError."""
-        width = len(seats) // (settings.replicas or 1)
-        places = self.placement(seats, settings) if strategy == "split" else {}
+        width = len(slots) // (settings.replicas or 1)
+        places = self.placement(slots, settings) if strategy == "split" else {}
         peaks, known = [], dict[object, Peak]()
-        for rank, (seat, share) in enumerate(zip(seats, self.shares(strategy, seats, settings), strict=True)):
-            key = seat, share, rank % width if places else 0
+        for rank, (slot, share) in enumerate(zip(slots, self.shares(strategy, slots, settings), strict=True)):
+            key = slot, share, rank % width if places else 0
             if key not in known:
-                replay = _Replay(self, self.trace(seat, settings), seat, settings, share)
+                replay = _Replay(self, self.trace(slot, settings), slot, settings, share)
                 if strategy == "split":
                     replay.keep_only({unit for unit, stage in places.items() if stage == rank % width}, places)
                 elif strategy == "shard":
                     replay.shard(width)
-                elif len(seats) > 1:
-                    replay.keep_for_sync(sync, len(seats))
+                elif len(slots) > 1:
+                    replay.keep_for_sync(sync, len(slots))
                 known[key] = replay.peak(self._buffers)
             peaks.append(known[key])
         return peaks
@@ -160,9 +162,9 @@ class Footprint:
 class _Replay:
     """One device's step, from the second on, when the optimizer has its state."""
 
-    def __init__(self, footprint: Footprint, trace: Trace, seat: Seat, settings: Settings, share: int) -> None:
+    def __init__(self, footprint: Footprint, trace: Trace, slot: DeviceSlot, settings: Settings, share: int) -> None:
         self._footprint = footprint
-        self._seat = seat
+        self._slot = slot
         self._offloads = bool(settings.offload_optimizer)
         pieces = min(settings.micro_batches or 1, share)
         self._samples = math.ceil(share / pieces)
@@ -198,7 +200,7 @@ class _Replay:
         for bucket in [bucket for bucket in in_buckets(range(len(names)), likes) if len(bucket) > 1]:
             size, full = sum(sizes[key] for key in bucket), max(births.get(names[key], 0) for key in bucket)
             full = self._end if waits else full
-            if self._seat.on_gpu:
+            if self._slot.on_gpu:
                 self._scratch[full] += size
             elif self._accumulates:
                 self._scratch += size
@@ -207,7 +209,7 @@ class _Replay:
                 self._whole_until.update((names[key], full + 1) for key in bucket)
 
     def shard(self, width: int) -> None:
-        parts, sizes = gathered_together(self._footprint.workload.model), self._footprint.sizes
+        parts, sizes = shard_units(self._footprint.workload.model), self._footprint.sizes
         whole, trained = defaultdict[str | None, int](int), defaultdict[str | None, int](int)
         for name, size in sizes.items():
             part = stages.unit_of(name, parts)
@@ -251,7 +253,7 @@ class _Replay:
         if not self._offloads:
             state = cost.state * sum(used)
             on_gpu, on_cpu = cost.scratch_on_gpu * sum(used), cost.scratch_on_cpu * max(used, default=0)
-            scratch[end + 1] += on_gpu if self._seat.on_gpu else on_cpu
+            scratch[end + 1] += on_gpu if self._slot.on_gpu else on_cpu
         curves = self._curve(gradients), self._curve(activations), scratch
         held, live, spare = (int(curve[int(np.argmax(sum(curves)))]) for curve in curves)
         return Peak(sum(self._weights.values()) + buffers, held, int(state), live, spare)

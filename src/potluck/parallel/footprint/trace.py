@@ -23,8 +23,8 @@ from torch.utils.flop_counter import flop_registry
 
 from potluck.config.settings import Settings
 from potluck.data import randomness
-from potluck.hardware.memory import makes_tensors, on_the_host
-from potluck.parallel.memory.apply import fit_savers
+from potluck.hardware.memory import in_cpu_memory, makes_tensors
+from potluck.parallel.memory.apply import apply_savers
 from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype, rows_at_a_time
 from potluck.parallel.strategies.split.stages import cut_model, parameters_of
 from potluck.utils import tree
@@ -42,7 +42,7 @@ def at_batch(amount: int, samples: int) -> int:
 
 
 @dataclass(slots=True)
-class Life:
+class TensorLifetime:
     size: int
     #: In operations.
     born: int
@@ -65,7 +65,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Trace:
-    lives: list[Life]
+    lives: list[TensorLifetime]
     operations: list[Operation]
     #: How many of the operations come before backward.
     turn: int
@@ -105,9 +105,9 @@ def trace_step(workload: Workload, half: torch.dtype | None, on_gpu: bool, saver
         with fake:
             return torch.empty(like.shape, dtype=workload.dtype_of(like), device="cpu")
 
-    with on_the_host(), randomness.set_aside(), torch.enable_grad(), _quietly():
+    with in_cpu_memory(), randomness.set_aside(), torch.enable_grad(), _quietly():
         model = workload.rebuilt(make)
-        fit_savers(model, dataclasses.replace(savers, micro_batches=None), False, int, Notes(speaks=False))
+        apply_savers(model, dataclasses.replace(savers, micro_batches=None), False, int, Notes(speaks=False))
         recorder = _Recorder(model)
         with fake, recorder, _Kernels(on_gpu):
             batch = workload.batch(BATCH)
@@ -124,20 +124,20 @@ def trace_step(workload: Workload, half: torch.dtype | None, on_gpu: bool, saver
 class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.lives: list[Life] = []
+        self.lives: list[TensorLifetime] = []
         self.operations: list[Operation] = []
         self.outputs: dict[str, int] = {}
-        self._live: dict[int, tuple[Life, object]] = {}
+        self._live: dict[int, tuple[TensorLifetime, object]] = {}
         self._inside: list[str] = []
         self._node_units: dict[int, str | None] = {}
         for name, unit in cut_model(model).units.items():
             for parameter in parameters_of(unit):
-                self._live.setdefault(id(storage := parameter.untyped_storage()), (Life(0, 0, name), storage))
+                self._live.setdefault(id(storage := parameter.untyped_storage()), (TensorLifetime(0, 0, name), storage))
             if isinstance(unit, nn.Module):
                 unit.register_forward_pre_hook(functools.partial(self._enter, name))
                 unit.register_forward_hook(self._leave)
 
-    def life_of(self, tensor: Tensor) -> Life | None:
+    def life_of(self, tensor: Tensor) -> TensorLifetime | None:
         return self._live.get(id(tensor.untyped_storage()), (None,))[0] if tensor.layout == torch.strided else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,7 +151,7 @@ class _Recorder(TorchDispatchMode):
         for tensor in outputs if is_new else ():
             if id(storage := tensor.untyped_storage()) not in self._live:
                 is_cast = func is torch.ops.aten._to_copy.default and isinstance(args[0], nn.Parameter)
-                self.lives.append(life := Life(storage.nbytes(), moment, unit, is_cast=is_cast))
+                self.lives.append(life := TensorLifetime(storage.nbytes(), moment, unit, is_cast=is_cast))
                 self._live[id(storage)] = life, weakref.ref(storage, functools.partial(self._free, id(storage)))
         if is_new or func._schema.is_mutable:
             # A lookup reads only the rows that it returns.

@@ -8,11 +8,11 @@ from potluck.config.settings import Settings
 from potluck.parallel import batchnorm
 from potluck.parallel.memory.logits import LazyHead, find_head
 from potluck.parallel.memory.recompute import recompute_blocks
-from potluck.parallel.strategies.shard_units import gathered_together
+from potluck.parallel.strategies.shard_units import shard_units
 from potluck.utils.errors import Notes
 
 
-def fit_savers(model: nn.Module, asked: Settings, is_sharded: bool, updates: Callable[[], int], notes: Notes) -> None:
+def apply_savers(model: nn.Module, asked: Settings, is_sharded: bool, updates: Callable[[], int], notes: Notes) -> None:
     name = type(model).__name__
     if asked.activation_checkpointing and not recompute_blocks(model):
         notes.once(
@@ -29,4 +29,4 @@ def fit_savers(model: nn.Module, asked: Settings, is_sharded: bool, updates: Cal
     elif not LazyHead.is_on(head):
         lazy = LazyHead(head, updates, notes)
         if is_sharded:
-            lazy.keep_within(next(part for part in gathered_together(model).values() if head in part.modules()))
+            lazy.keep_within(next(part for part in shard_units(model).values() if head in part.modules()))

@@ -12,7 +12,7 @@ from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype
 from potluck.utils import tree
 from potluck.utils.errors import Notes, PotluckError
 from potluck.utils.patching import ForwardPatch
-from potluck.utils.placeholder import StandIn, name_of
+from potluck.utils.placeholder import PlaceholderTensor, name_of
 
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 _RESHAPES = ("view", "reshape", "flatten", "contiguous", "__getitem__")
@@ -65,7 +65,7 @@ class _Promise:
         return torch.autocast(hidden.device.type, self.dtype if is_cast else None, enabled=is_cast)
 
 
-class Logits(StandIn):
+class Logits(PlaceholderTensor):
     promise: _Promise
     hidden: Tensor
     trains: bool

@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from potluck.hardware.memory import on_the_host
-from potluck.parallel.strategies.base import Layout
+from potluck.hardware.memory import in_cpu_memory
+from potluck.parallel.strategies.base import Strategy
 from potluck.utils.errors import PotluckError
 from potluck.utils.patching import wrap_step
 
 _VALUE_BY_VALUE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "Rprop")
 
 
-def offload(optimizer: Optimizer, layout: Callable[[], Layout]) -> None:
+def offload(optimizer: Optimizer, strategy: Callable[[], Strategy]) -> None:
     def step(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if callable(args[0] if args else kwargs.get("closure")):
             raise PotluckError("optimizer.step(closure) cannot run on the CPU alone. Turn offload_optimizer off.")
-        if layout().name == "shard" and type(optimizer).__name__ not in _VALUE_BY_VALUE:
+        if strategy().name == "shard" and type(optimizer).__name__ not in _VALUE_BY_VALUE:
             raise PotluckError(
                 f"{type(optimizer).__name__} may need whole weights, and offload_optimizer gives it one shard. "
                 f"Turn that off, use --strategy split, or use one of {', '.join(_VALUE_BY_VALUE)}."
             )
-        local = layout().local
+        local = strategy().local
 
         def copy_of(parameter: Tensor) -> Tensor:
             if parameter.grad is None:
@@ -35,7 +35,7 @@ def offload(optimizer: Optimizer, layout: Callable[[], Layout]) -> None:
             twin.grad = local(parameter.grad).cpu()
             return twin
 
-        with on_the_host(), _with_twins(optimizer, copy_of) as pairs:
+        with in_cpu_memory(), _with_twins(optimizer, copy_of) as pairs:
             result = plain(*args, **kwargs)
             for parameter, twin in pairs:
                 if twin.grad is not None:
@@ -45,15 +45,15 @@ def offload(optimizer: Optimizer, layout: Callable[[], Layout]) -> None:
     wrap_step(optimizer, step)
 
 
-def move_to_host(optimizer: Optimizer, layout: Layout) -> None:
-    with on_the_host():
+def move_to_cpu(optimizer: Optimizer, strategy: Strategy) -> None:
+    with in_cpu_memory():
         for state in optimizer.state.values():
-            state.update({key: layout.local(part).cpu() for key, part in state.items() if isinstance(part, Tensor)})
+            state.update({key: strategy.local(part).cpu() for key, part in state.items() if isinstance(part, Tensor)})
 
 
-def load_on_host(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def load_on_cpu(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """`load_state_dict` puts each part where its parameter is."""
-    with on_the_host(), _with_twins(optimizer, _hollow):
+    with in_cpu_memory(), _with_twins(optimizer, _hollow):
         optimizer.load_state_dict(state)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.data.loop_tracker import Pass
-from potluck.distributed.communicator import Group
+from potluck.data.loop_tracker import LoaderPass
+from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
 from potluck.utils import tree
 from potluck.utils.plain_model import load_weights, weights_of
@@ -19,7 +19,7 @@ Fetch = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PrepareOptions:
     """What `run.prepare` knows about a model, beyond the model."""
 
     dtype: torch.dtype | None = None
@@ -28,23 +28,23 @@ class Wishes:
     activations: Callable[[], Mapping[str, int]] = dict
 
 
-class Layout:
+class Strategy:
     name = "replicate"
-    is_divided = False
+    is_model_parallel = False
     #: Other ranks' gradients arrive during backward, so a rank of weight zero must keep what it gets.
     sums_in_backward = False
     #: Of the ranks that compute one loss, only one counts it.
     loss_factor = 1.0
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self.group = group
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        self.comm = comm
         self.device = device
         #: The ranks that run this rank's layers on the other shares.
-        self.peers = group
+        self.data_parallel_group = comm
 
-    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
+    def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
         """Put the model on the devices. Gives the parameters that were replaced, by the old one's id."""
-        placement.move_model(model, self.device, wishes.dtype)
+        placement.move_model(model, self.device, options.dtype)
         memory.count_as_on_device([*model.parameters(), *model.buffers()])
         return {}
 
@@ -52,11 +52,11 @@ class Layout:
         """Whether this parameter or buffer is one that each rank has only a part of, or none."""
         return False
 
-    def rebind(self, optimizer: Optimizer) -> None:
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
         """Have an optimizer follow its parameters to where they are now."""
         placement.move_state(optimizer)
 
-    def feed(self, batch: Any, loop: Pass) -> Any:
+    def feed(self, batch: Any, loop: LoaderPass) -> Any:
         return tree.to_device(batch, self.device)
 
     def weigh(self, loss: Tensor, count: Any) -> Tensor:
@@ -74,7 +74,7 @@ class Layout:
         """Whether something holds for the whole gradient, given that it `holds` for this rank's part."""
         return holds
 
-    def clip(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
+    def clip_grad_norm(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def raw_state(self, model: nn.Module) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Layout:
         """As the plain optimizer's `state_dict`. Only rank 0's need hold values."""
         return optimizer.state_dict()
 
-    def own_state(self, parameter: Tensor, whole: dict[str, Any], on_host: bool) -> dict[str, Any] | None:
+    def local_state(self, parameter: Tensor, whole: dict[str, Any], on_cpu: bool) -> dict[str, Any] | None:
         """This rank's part of the optimizer's state for one parameter."""
         return whole
 
@@ -101,9 +101,9 @@ class Layout:
         total = torch.zeros(parameters[key].shape, dtype=parameters[key].dtype)
         if key in gradients:
             total.add_(gradients[key].cpu())
-        self.group.all_reduce(total).wait()
+        self.comm.all_reduce(total).wait()
         return total
 
-    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+    def local_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
         """The reverse: what this rank must hold for the ranks' sum to be `whole`."""
-        return whole.to(parameter) if self.group.rank == 0 else None
+        return whole.to(parameter) if self.comm.rank == 0 else None

@@ -11,30 +11,32 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.distributed.communicator import Group, Meeting
+from potluck.distributed.communicator import Communicator, HeaderExchange
 from potluck.distributed.process_group import subgroup
 from potluck.hardware import memory
-from potluck.parallel.strategies.base import Fetch, Layout
+from potluck.parallel.strategies.base import Fetch, Strategy
 from potluck.parallel.sync.exact import in_buckets
 from potluck.utils.errors import PotluckError
 from potluck.utils.plain_model import plain_key, plain_state
 
 
-class Divided(Layout):
-    is_divided = True
+class ModelParallelStrategy(Strategy):
+    is_model_parallel = True
 
-    def __init__(self, group: Group, device: torch.device, replicas: int) -> None:
-        super().__init__(group, device)
-        width = group.size // replicas
-        self.team = subgroup(group, [list(range(start, start + width)) for start in range(0, group.size, width)])
+    def __init__(self, comm: Communicator, device: torch.device, replicas: int) -> None:
+        super().__init__(comm, device)
+        width = comm.size // replicas
+        self.model_parallel_group = subgroup(
+            comm, [list(range(start, start + width)) for start in range(0, comm.size, width)]
+        )
         #: The ranks that hold the same part in the other replicas.
-        self.twins = subgroup(group, [list(range(start, group.size, width)) for start in range(width)])
+        self.replica_group = subgroup(comm, [list(range(start, comm.size, width)) for start in range(width)])
 
     def piece(self, like: Tensor, whole: Tensor) -> Tensor | None:
         """This rank's part of `whole`, which is divided as the parameter or buffer `like` is."""
         raise NotImplementedError
 
-    def dressed(self, like: Tensor, piece: Tensor) -> Tensor:
+    def as_parameter_like(self, like: Tensor, piece: Tensor) -> Tensor:
         """A piece, on the device, in the form of the parameter `like`."""
         raise NotImplementedError
 
@@ -53,32 +55,32 @@ class Divided(Layout):
         """Whether this rank's losses reached the parameter since this was last asked."""
         return parameter.grad is not None
 
-    def rebind(self, optimizer: Optimizer) -> None:
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise PotluckError(f"LBFGS needs all weights on one device, so it cannot {self.name}. Use replicate.")
 
     def on_all_ranks(self, holds: bool) -> bool:
-        return all(self.group.meet_json("run.backward's look for overflow", holds))
+        return all(self.comm.all_gather_json("run.backward's look for overflow", holds))
 
-    def clip(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
+    def clip_grad_norm(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
         listed = [self.current(p) for p in ([parameters] if isinstance(parameters, Tensor) else parameters)]
         held = [(p, self.local(p.grad)) for p in listed if p.grad is not None]
-        counted = [g for p, g in held if g.numel() and (self.divides(p) or self.team.rank == 0)]
+        counted = [g for p, g in held if g.numel() and (self.divides(p) or self.model_parallel_group.rank == 0)]
         mine = float(nn.utils.get_total_norm(counted, norm_type))
-        norms = self.group.meet_json("run.clip_grad_norm_", mine)[: self.team.size]
+        norms = self.comm.all_gather_json("run.clip_grad_norm_", mine)[: self.model_parallel_group.size]
         norm: Tensor = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.double), norm_type)
         if held:
             torch._foreach_mul_([g for _, g in held], float((max_norm / (norm + 1e-6)).clamp(max=1.0)))
         return norm.to(listed[0].dtype if listed else torch.get_default_dtype()).to(self.device)
 
     def weights(self, model: nn.Module, copy: bool) -> dict[str, Any]:
-        self.group.meet("run.state_dict" if copy else "saving a model")
+        self.comm.all_gather_bytes("run.state_dict" if copy else "saving a model")
 
         def whole(tensor: Tensor) -> Tensor:
             if not self.divides(tensor):
                 return tensor.detach().to("cpu", copy=True)
             joined = self.join(tensor, self.local(tensor))
-            return joined if copy or self.group.rank == 0 else joined.to("meta")
+            return joined if copy or self.comm.rank == 0 else joined.to("meta")
 
         return plain_state(self.raw_state(model), whole)
 
@@ -101,7 +103,7 @@ class Divided(Layout):
             state = packed["state"].get(number, {})
             if (
                 state := self.join_state(parameter, state) if self.divides(parameter) else state
-            ) and not self.group.rank:
+            ) and not self.comm.rank:
                 states[number] = state
         return {**packed, "state": states}
 
@@ -112,45 +114,49 @@ class Divided(Layout):
         if mine is None and (like := self.piece(parameter, _shape_of(parameter))) is not None:
             mine = torch.zeros(like.shape, dtype=parameter.dtype)
         total = self.join(parameter, mine)
-        self.twins.all_reduce(total).wait()
+        self.replica_group.all_reduce(total).wait()
         return total
 
-    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+    def local_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
         if not self.divides(parameter):
-            return super().own_gradient(parameter, whole)
+            return super().local_gradient(parameter, whole)
         piece = self.piece(parameter, whole.to_dense())
-        return None if piece is None or self.twins.rank else self.dressed(parameter, piece.to(parameter.dtype))
+        return (
+            None
+            if piece is None or self.replica_group.rank
+            else self.as_parameter_like(parameter, piece.to(parameter.dtype))
+        )
 
 
-class DividedSync:
+class ModelParallelSync:
     """Finishes a step's gradients: each part is summed over the replicas, and whole parameters over all ranks."""
 
-    def __init__(self, layout: Divided, parameters: list[Tensor]) -> None:
-        self._layout = layout
+    def __init__(self, strategy: ModelParallelStrategy, parameters: list[Tensor]) -> None:
+        self._strategy = strategy
         self._parameters = parameters
 
-    def begin(self, meeting: Meeting, overlap: bool) -> None:
+    def begin(self, exchange: HeaderExchange, overlap: bool) -> None:
         pass
 
-    def gradient_ready(self, key: int) -> None:
+    def on_gradient(self, key: int) -> None:
         pass
 
     def finish(self, weight: float) -> dict[int, Tensor]:
-        layout, parameters = self._layout, self._parameters
-        with memory.on_the_host():
-            flags = torch.tensor([layout.used(p) for p in parameters], dtype=torch.int32, device="cpu")
-        layout.group.all_reduce(flags).wait()
+        strategy, parameters = self._strategy, self._parameters
+        with memory.in_cpu_memory():
+            flags = torch.tensor([strategy.used(p) for p in parameters], dtype=torch.int32, device="cpu")
+        strategy.comm.all_reduce(flags).wait()
         totals, parts, wholes = {}, list[Tensor](), list[Tensor]()
         for key, (parameter, is_used) in enumerate(zip(parameters, flags.tolist(), strict=True)):
             gradient, parameter.grad = parameter.grad, None
-            is_part = layout.divides(parameter)
-            if is_used and (not is_part or layout.piece(parameter, _shape_of(parameter)) is not None):
-                is_summed = not is_part or layout.twins.size > 1
+            is_part = strategy.divides(parameter)
+            if is_used and (not is_part or strategy.piece(parameter, _shape_of(parameter)) is not None):
+                is_summed = not is_part or strategy.replica_group.size > 1
                 gradient = torch.zeros_like(parameter) if gradient is None else gradient
                 totals[key] = gradient.to_dense() if is_summed and gradient.is_sparse else gradient
                 (parts if is_part else wholes).append(totals[key])
-        _sum_in_place([layout.local(total) for total in parts], layout.twins)
-        _sum_in_place(wholes, layout.group)
+        _sum_in_place([strategy.local(total) for total in parts], strategy.replica_group)
+        _sum_in_place(wholes, strategy.comm)
         return totals
 
 
@@ -158,13 +164,13 @@ def _shape_of(parameter: Tensor) -> Tensor:
     return torch.empty(parameter.shape, device="meta")
 
 
-def _sum_in_place(tensors: list[Tensor], group: Group) -> None:
-    for bucket in in_buckets(range(len(tensors)), tensors) if group.size > 1 else []:
+def _sum_in_place(tensors: list[Tensor], comm: Communicator) -> None:
+    for bucket in in_buckets(range(len(tensors)), tensors) if comm.size > 1 else []:
         members = [tensors[key].detach() for key in bucket]
         if len(members) == 1 and members[0].is_contiguous():
-            group.all_reduce(members[0]).wait()
+            comm.all_reduce(members[0]).wait()
             continue
         flat = torch.cat([member.reshape(-1) for member in members])
-        group.all_reduce(flat).wait()
+        comm.all_reduce(flat).wait()
         for member, part in zip(members, flat.split([math.prod(member.shape) for member in members]), strict=True):
             member.copy_(part.view(member.shape))

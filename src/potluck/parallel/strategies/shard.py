@@ -12,43 +12,45 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from potluck.distributed import p2p
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
-from potluck.parallel.strategies.base import Wishes
-from potluck.parallel.strategies.model_parallel import Divided
+from potluck.parallel.strategies.base import PrepareOptions
+from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
 from potluck.parallel.strategies.recast import recast_in_backward
-from potluck.parallel.strategies.shard_units import gathered_together
+from potluck.parallel.strategies.shard_units import shard_units
 from potluck.utils import tree
 from potluck.utils.errors import PotluckError
 
 
-class Shard(Divided):
+class ShardStrategy(ModelParallelStrategy):
     name = "shard"
     sums_in_backward = True
 
-    def __init__(self, group: Group, device: torch.device, replicas: int) -> None:
-        super().__init__(group, device, replicas)
-        if any(kind == "mps" for kind in group.meet_json("sharding", device.type)):
+    def __init__(self, comm: Communicator, device: torch.device, replicas: int) -> None:
+        super().__init__(comm, device, replicas)
+        if any(kind == "mps" for kind in comm.all_gather_json("sharding", device.type)):
             raise PotluckError("PyTorch's FSDP does not run on Apple GPUs. Use --strategy split, or --cpu.")
-        self._mesh = DeviceMesh.from_group(self.team.direct or self.team.host, device.type)
+        self._mesh = DeviceMesh.from_group(
+            self.model_parallel_group.device_group or self.model_parallel_group.cpu_group, device.type
+        )
         #: By the old parameter's id. It is kept, without its values, so that the id stays its own.
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
         self._used: set[int] = set()
         self.contributes = True
 
-    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
+    def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
         for name, module in model.named_modules():
             if getattr(module, "sparse", False) is True:
                 raise PotluckError(f"{name} has sparse gradients, which cannot be sharded. Build it with sparse=False.")
-        placement.move_buffers(model, self.device, wishes.dtype)
+        placement.move_buffers(model, self.device, options.dtype)
         # FSDP cuts along the first dimension, which a scalar lacks.
         scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
-        placement.move_parameters(scalars, self.device, wishes.dtype)
+        placement.move_parameters(scalars, self.device, options.dtype)
         memory.count_as_on_device([*scalars, *model.buffers()])
         recast_in_backward(model)
         replaced: dict[int, Tensor] = {}
-        for name, module in gathered_together(model).items():
-            replaced |= self._shard(name, module, scalars, wishes.dtype)
+        for name, module in shard_units(model).items():
+            replaced |= self._shard(name, module, scalars, options.dtype)
         return replaced
 
     def _shard(
@@ -73,7 +75,7 @@ class Shard(Divided):
         if news:
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-            module.set_custom_all_gather(exchange := _Exchange(self, name or "the model"))
+            module.set_custom_all_gather(exchange := _FsdpCollectives(self, name or "the model"))
             module.set_custom_reduce_scatter(exchange)
             if hasattr(module, "set_reduce_scatter_unused_params"):
                 module.set_reduce_scatter_unused_params(True, recurse=False)
@@ -100,9 +102,9 @@ class Shard(Divided):
         self._used.discard(id(parameter))
         return was_used if self.divides(parameter) else parameter.grad is not None
 
-    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+    def local_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
         self._used.add(id(parameter))
-        return super().own_gradient(parameter, whole)
+        return super().local_gradient(parameter, whole)
 
     def weigh(self, loss: Tensor, count: Any) -> Tensor:
         if isinstance(loss, DTensor):
@@ -119,13 +121,13 @@ class Shard(Divided):
         finally:
             self.contributes = True
 
-    def rebind(self, optimizer: Optimizer) -> None:
-        super().rebind(optimizer)
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        super().setup_optimizer(optimizer)
         for group in optimizer.param_groups:
             for position, old in enumerate(group["params"]):
                 new = group["params"][position] = self.current(old)
                 if new is not old and old in optimizer.state:
-                    optimizer.state[new] = self.own_state(new, optimizer.state.pop(old), on_host=False)
+                    optimizer.state[new] = self.local_state(new, optimizer.state.pop(old), on_cpu=False)
 
     def current(self, parameter: Tensor) -> Tensor:
         return self._successors.get(id(parameter), (None, parameter))[1]
@@ -138,17 +140,19 @@ class Shard(Divided):
 
     def piece(self, like: Tensor, whole: Tensor) -> Tensor:
         rows = self._rows_each(like)
-        return whole[self.team.rank * rows :][:rows]
+        return whole[self.model_parallel_group.rank * rows :][:rows]
 
-    def dressed(self, like: Any, piece: Tensor) -> Tensor:
+    def as_parameter_like(self, like: Any, piece: Tensor) -> Tensor:
         piece = piece.to(self.device, copy=True)
         return DTensor.from_local(piece, self._mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
         assert piece is not None
-        rows = torch.zeros(self.team.size, self._rows_each(like), *piece.shape[1:], dtype=piece.dtype, device="cpu")
-        rows[self.team.rank, : len(piece)] = piece.detach().cpu()
-        p2p.all_gather(self.team, rows)
+        rows = torch.zeros(
+            self.model_parallel_group.size, self._rows_each(like), *piece.shape[1:], dtype=piece.dtype, device="cpu"
+        )
+        rows[self.model_parallel_group.rank, : len(piece)] = piece.detach().cpu()
+        p2p.all_gather(self.model_parallel_group, rows)
         return rows.flatten(0, 1)[: len(like)]
 
     def join_state(self, parameter: Any, state: dict[str, Any]) -> dict[str, Any]:
@@ -162,43 +166,43 @@ class Shard(Divided):
 
         return {name: whole(value) for name, value in state.items()}
 
-    def own_state(self, parameter: Tensor, whole: dict[str, Any], on_host: bool) -> dict[str, Any]:
+    def local_state(self, parameter: Tensor, whole: dict[str, Any], on_cpu: bool) -> dict[str, Any]:
         def own(value: Any) -> Any:
             if not self.divides(parameter) or not isinstance(value, Tensor) or not value.dim():
                 return value
             if value.shape != parameter.shape:
                 return DTensor.from_local(value.to(self.device), self._mesh, [Replicate()])
             piece = self.piece(parameter, value)
-            return piece.clone() if on_host else self.dressed(parameter, piece)
+            return piece.clone() if on_cpu else self.as_parameter_like(parameter, piece)
 
         return {name: own(value) for name, value in whole.items()}
 
     def _rows_each(self, like: Tensor) -> int:
-        return -(-len(like) // self.team.size)
+        return -(-len(like) // self.model_parallel_group.size)
 
 
-class _Exchange:
+class _FsdpCollectives:
     """One block's all-gather and reduce-scatter, for FSDP. Through Potluck's group they work on any backend and any
     mix of devices, and ranks that reach different blocks are told so."""
 
-    def __init__(self, layout: Shard, name: str) -> None:
-        self._layout = layout
+    def __init__(self, strategy: ShardStrategy, name: str) -> None:
+        self._strategy = strategy
         self._name = name if len(name) <= 20 else f"{zlib.crc32(name.encode()):08x}..{name[-10:]}"
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(tuple(size), dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, op: Any = None, **_: Any) -> None:
-        layout, team = self._layout, self._layout.team
+        strategy, model_parallel_group = self._strategy, self._strategy.model_parallel_group
         if op is None:
-            layout.group.meet(f"gathering {self._name}")
-            p2p.all_gather(team, output_tensor.view(team.size, -1))
+            strategy.comm.all_gather_bytes(f"gathering {self._name}")
+            p2p.all_gather(model_parallel_group, output_tensor.view(model_parallel_group.size, -1))
             return
-        layout.group.meet(f"{input_tensor.numel()} gradients of {self._name}")
-        if not layout.contributes:
+        strategy.comm.all_gather_bytes(f"{input_tensor.numel()} gradients of {self._name}")
+        if not strategy.contributes:
             # Not multiplied by zero: the mean of nothing is NaN.
             input_tensor.zero_()
-        p2p.reduce_scatter(team, output_tensor, input_tensor.view(team.size, -1))
+        p2p.reduce_scatter(model_parallel_group, output_tensor, input_tensor.view(model_parallel_group.size, -1))
 
 
 def _gather_first_outside_inference(module: Any) -> None:

@@ -10,7 +10,7 @@ from potluck.utils.blocks import find_blocks
 _SMALLEST = 1 / 1000
 
 
-def gathered_together(model: nn.Module) -> dict[str, nn.Module]:
+def shard_units(model: nn.Module) -> dict[str, nn.Module]:
     """The blocks, and last the model, which stands for all the rest.
 
     A block that shares a weight with another part goes with the rest. So does a lone one, which is called repeatedly.

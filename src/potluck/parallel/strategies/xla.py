@@ -14,22 +14,22 @@ import torch_xla.runtime
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.data.loop_tracker import Cursor, Pass, Watcher
-from potluck.distributed.communicator import Group
+from potluck.data.loop_tracker import Callback, LoaderPass, LoopTracker
+from potluck.distributed.communicator import Communicator
 from potluck.parallel import batchnorm
-from potluck.parallel.strategies.base import Layout, Wishes
+from potluck.parallel.strategies.base import PrepareOptions, Strategy
 from potluck.utils import tree
 from potluck.utils.errors import Notes
 from potluck.utils.patching import ForwardPatch
 
 
-class Xla(Layout, Watcher):
-    def __init__(self, group: Group, device: torch.device, cursor: Cursor, notes: Notes) -> None:
-        super().__init__(group, device)
+class XlaStrategy(Strategy, Callback):
+    def __init__(self, comm: Communicator, device: torch.device, loop_tracker: LoopTracker, notes: Notes) -> None:
+        super().__init__(comm, device)
         chips = torch_xla.runtime.global_runtime_device_count()
         notes.once(f"XLA: {chips} {torch_xla.runtime.device_type()} device(s) share each batch, from this one process.")
         self._mesh = spmd.Mesh(np.arange(chips), (chips,), ("batch",))
-        self._cursor = cursor
+        self._loop_tracker = loop_tracker
         self._notes = notes
         self._models: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
@@ -40,7 +40,7 @@ class Xla(Layout, Watcher):
         self._mask: Tensor | None = None
         self._masked: set[Any] = set()
 
-    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
+    def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
         if not self._models:
             # torch.manual_seed does not reach XLA's dropout.
             torch_xla.manual_seed(torch.initial_seed() % 2**63)
@@ -49,16 +49,16 @@ class Xla(Layout, Watcher):
         for module in model.modules():
             if batchnorm.is_stock(module) and not _UnbiasedVariance.is_on(module):
                 _UnbiasedVariance(module)
-        return super().place(model, wishes)
+        return super().setup_module(model, options)
 
-    def rebind(self, optimizer: Optimizer) -> None:
-        super().rebind(optimizer)
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        super().setup_optimizer(optimizer)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
             # Nothing else would end the graph of a loop that has no prepared loader.
-            optimizer.register_step_post_hook(lambda *_: None if self._cursor.open else torch_xla.sync())
+            optimizer.register_step_post_hook(lambda *_: None if self._loop_tracker.open else torch_xla.sync())
 
-    def feed(self, batch: Any, loop: Pass) -> Any:
+    def feed(self, batch: Any, loop: LoaderPass) -> Any:
         assert loop.share is not None
         size, self._mask = loop.share.size, None
         trains = torch.is_grad_enabled() and any(model.training for model in self._models)
@@ -77,18 +77,18 @@ class Xla(Layout, Watcher):
 
     def weigh(self, loss: Tensor, count: Any) -> Tensor:
         """A mean over the padded batch becomes one over its real samples, as far as the gradient goes."""
-        loop = self._cursor.latest()
+        loop = self._loop_tracker.latest()
         if self._mask is None or loop is None:
             return loss
         if not self._obstacles.get(loop.name):
             self._obstacles[loop.name] = self._obstacle(loss, count)
         return loss * (len(self._mask) / self._mask.sum()).to(loss.dtype)
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         self._mask, self._masked = None, set()
         torch_xla.sync()
 
-    pass_ended = batch_wanted
+    on_pass_end = on_batch_end
 
     def _spread(self, leaf: Any, size: int) -> Any:
         moved = tree.to_device(leaf, self.device)

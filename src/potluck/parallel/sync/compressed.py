@@ -10,35 +10,35 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from potluck.distributed.communicator import Group, Meeting, Parcel
+from potluck.distributed.communicator import Communicator, GatherWork, HeaderExchange
 from potluck.hardware.transfer import move_together
 from potluck.parallel.sync import gradient_codec
 from potluck.utils import wire
 
-_BYTES_A_PARCEL, _MOST_PARCELS = 100_000, 16
+_BYTES_PER_MESSAGE, _MOST_MESSAGES = 100_000, 16
 
 
 class CompressedSync:
     """Sums the gradients of one `run.backward` in the loop, step after step."""
 
     def __init__(
-        self, group: Group, parameters: list[Tensor], embeddings: set[int], statistics: Callable[[], list[Tensor]]
+        self, comm: Communicator, parameters: list[Tensor], embeddings: set[int], statistics: Callable[[], list[Tensor]]
     ) -> None:
         """`statistics` gives BatchNorm's running ones, which travel along and are averaged."""
-        self._group = group
+        self._comm = comm
         self._parameters = parameters
         self._device = parameters[0].device if parameters else torch.device("cpu")
         self._embeddings = embeddings
         self._statistics = statistics
-        self._encoder = gradient_codec.Encoder()
+        self._encoder = gradient_codec.GradientEncoder()
         size = gradient_codec.compressed_bytes(parameters, embeddings)
-        self._count = max(1, min(_MOST_PARCELS, size // _BYTES_A_PARCEL)) if group.posts_any_size else 1
+        self._count = max(1, min(_MOST_MESSAGES, size // _BYTES_PER_MESSAGE)) if comm.gathers_any_size else 1
         self._room = max(size, 1) / self._count
 
-    def begin(self, meeting: Meeting, overlap: bool) -> None:
+    def begin(self, exchange: HeaderExchange, overlap: bool) -> None:
         pass
 
-    def gradient_ready(self, key: int) -> None:
+    def on_gradient(self, key: int) -> None:
         pass
 
     def finish(self, weight: float) -> dict[int, Tensor]:
@@ -50,16 +50,16 @@ class CompressedSync:
         spent = {key: p.grad.detach() for key, p in enumerate(self._parameters) if p.grad is not None}
         for key in spent:
             self._parameters[key].grad = None
-        parcels = self._send(spent, closing=[weight, self._statistics()])
+        works = self._send(spent, closing=[weight, self._statistics()])
         # The order is the same on every rank, and so are the sums.
         pieces: dict[int, list[gradient_codec.Piece]] = {}
-        for parcel in parcels:
-            everyone = move_together([wire.decode(raw) for raw in parcel.wait()], self._device)
+        for message_work in works:
+            everyone = move_together([wire.decode(raw) for raw in message_work.wait()], self._device)
             for theirs, _ in everyone:
                 for key, piece in theirs.items():
                     pieces.setdefault(key, []).append(piece)
         average_statistics(self._statistics(), *zip(*(closing for _, closing in everyone), strict=True))
-        with self._group.usage.spent_coding():
+        with self._comm.stats.spent_coding():
             if any(piece is None for parts in pieces.values() for piece in parts):
                 return {key: torch.full_like(self._parameters[key], math.nan) for key in pieces}
             return {
@@ -67,29 +67,29 @@ class CompressedSync:
                 for key, parts in pieces.items()
             }
 
-    def _send(self, gradients: dict[int, Tensor], closing: object) -> list[Parcel]:
+    def _send(self, gradients: dict[int, Tensor], closing: object) -> list[GatherWork]:
         """Each parcel leaves while the next is being made. In place of gradients that are not finite go their keys."""
         batches: list[list[int]] = [[] for _ in range(self._count)]
         filled = 0
         for key in gradients:
             batches[min(int(filled / self._room), self._count - 1)].append(key)
             filled += gradient_codec.piece_bytes(self._parameters[key], key in self._embeddings)
-        with self._group.usage.spent_coding():
+        with self._comm.stats.spent_coding():
             is_finite = self._encoder.begin(gradients.values())
-        parcels = []
+        works = []
         for keys in batches:
-            with self._group.usage.spent_coding():
+            with self._comm.stats.spent_coding():
                 pieces = {
                     key: self._encoder.encode(key, gradients[key], key in self._embeddings) if is_finite else None
                     for key in keys
                 }
                 message = wire.encode(move_together([pieces, closing if keys is batches[-1] else None], "cpu"))
-            parcels.append(self._group.post(message))
-        return parcels
+            works.append(self._comm.all_gather_bytes_async(message))
+        return works
 
 
-def average_statistics(own: list[Tensor], weights: Sequence[float], everyones: Sequence[list[Tensor]]) -> None:
+def average_statistics(own: list[Tensor], weights: Sequence[float], all_values: Sequence[list[Tensor]]) -> None:
     if total := sum(weights):
-        for mine, *theirs in zip(own, *everyones, strict=True):
+        for mine, *theirs in zip(own, *all_values, strict=True):
             mean = sum(weight / total * values for weight, values in zip(weights, theirs, strict=True))
             mine.data.copy_(torch.as_tensor(mean))

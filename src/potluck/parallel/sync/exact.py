@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from potluck.distributed.communicator import Group, Meeting, Pending
+from potluck.distributed.communicator import Communicator, HeaderExchange, Work
 from potluck.utils import wire
 
 _BUCKET_BYTES = 25 << 20
@@ -33,30 +33,30 @@ def in_buckets(keys: Iterable[int], tensors: Sequence[Tensor]) -> list[list[int]
 class ExactSync:
     """Sums the gradients of one `run.backward` in the loop, step after step."""
 
-    def __init__(self, group: Group, parameters: list[Tensor]) -> None:
-        self._group = group
+    def __init__(self, comm: Communicator, parameters: list[Tensor]) -> None:
+        self._comm = comm
         self._parameters = parameters
         self._expected: list[int] = []
         self._plan: list[list[int]] = []
         self._buffers: dict[int, Tensor] = {}
-        self._meeting: Meeting | None = None
+        self._exchange: HeaderExchange | None = None
         self._overlaps = False
         self._used: set[int] = set()
-        self._sent: list[tuple[list[int], Tensor, Pending]] = []
+        self._sent: list[tuple[list[int], Tensor, Work]] = []
 
-    def begin(self, meeting: Meeting, overlap: bool) -> None:
-        self._meeting, self._overlaps = meeting, overlap
+    def begin(self, exchange: HeaderExchange, overlap: bool) -> None:
+        self._exchange, self._overlaps = exchange, overlap
         self._used, self._sent = set(), []
 
-    def gradient_ready(self, key: int) -> None:
+    def on_gradient(self, key: int) -> None:
         self._used.add(key)
         while self._overlaps and len(self._sent) < len(self._plan):
             bucket = self._plan[len(self._sent)]
-            assert self._meeting is not None
+            assert self._exchange is not None
             # Nothing without a card may be sent until the ranks are known to be in the same call.
-            if bucket[-1] not in self._used or not self._used.issuperset(bucket) or not self._meeting.done():
+            if bucket[-1] not in self._used or not self._used.issuperset(bucket) or not self._exchange.done():
                 return
-            self._meeting.wait()
+            self._exchange.wait()
             self._sent.append(self._send(bucket))
 
     def finish(self, weight: float) -> dict[int, Tensor]:
@@ -70,15 +70,15 @@ class ExactSync:
         for key in held:
             if (gradient := parameters[key].grad) is not None:
                 flags[2 if gradient.is_sparse else 1, key] = 1
-        self._group.all_reduce(flags).wait()
+        self._comm.all_reduce(flags).wait()
         anywhere, missed, sparse = (row.nonzero().flatten().tolist()[::-1] for row in flags)
 
         only_sparse = [key for key in sparse if key not in missed]
         self._sent += [self._send(bucket, densify=True) for bucket in in_buckets(missed, parameters)]
         totals = self._sum_sparse(only_sparse) if only_sparse else {}
         wanted = set(anywhere)
-        for bucket, flat, pending in self._sent:
-            pending.wait()
+        for bucket, flat, work in self._sent:
+            work.wait()
             for key, part in zip(bucket, flat.split([parameters[key].numel() for key in bucket]), strict=True):
                 if key in wanted:
                     part = _laid_out_like(part, parameters[key])
@@ -89,7 +89,7 @@ class ExactSync:
             self._expected, self._plan, self._buffers = expected, in_buckets(expected, parameters), {}
         return totals
 
-    def _send(self, bucket: list[int], densify: bool = False) -> tuple[list[int], Tensor, Pending]:
+    def _send(self, bucket: list[int], densify: bool = False) -> tuple[list[int], Tensor, Work]:
         parts = []
         for key in bucket:
             parameter = self._parameters[key]
@@ -101,7 +101,7 @@ class ExactSync:
                 # Anything that arrives later, as under reentrant checkpointing, then shows as missed.
                 parameter.grad = None
         flat = torch.cat(parts, out=self._buffer_for(bucket, parts)) if len(parts) > 1 else parts[0].contiguous()
-        return bucket, flat, self._group.all_reduce(flat)
+        return bucket, flat, self._comm.all_reduce(flat)
 
     def _buffer_for(self, bucket: list[int], parts: list[Tensor]) -> Tensor | None:
         """The last step's, if no gradient still views it. On a CPU, fresh memory costs a page fault every 4 KiB."""
@@ -119,7 +119,9 @@ class ExactSync:
             if (gradient := self._parameters[key].grad) is not None:
                 gradient, self._parameters[key].grad = gradient.coalesce(), None
                 mine[key] = gradient.indices(), gradient.values()
-        everyone = [wire.decode(raw) for raw in self._group.meet("run.backward's sparse rows", wire.encode(mine))]
+        everyone = [
+            wire.decode(raw) for raw in self._comm.all_gather_bytes("run.backward's sparse rows", wire.encode(mine))
+        ]
         totals = {}
         for key in keys:
             indices, values = zip(*(theirs[key] for theirs in everyone if key in theirs), strict=True)

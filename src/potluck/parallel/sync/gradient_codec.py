@@ -44,7 +44,7 @@ def compressed_bytes(parameters: Sequence[Tensor], embeddings: set[int]) -> int:
     return sum(piece_bytes(p, key in embeddings) for key, p in enumerate(parameters) if p.requires_grad)
 
 
-class Encoder:
+class GradientEncoder:
     def __init__(self) -> None:
         self._residuals: dict[int, Tensor] = {}
         self._bases: dict[int, Tensor] = {}

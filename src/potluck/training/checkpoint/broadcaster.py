@@ -13,27 +13,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.distributed.communicator import Group
-from potluck.hardware.memory import on_the_host
+from potluck.distributed.communicator import Communicator
+from potluck.hardware.memory import in_cpu_memory
 from potluck.utils.tensor_bytes import bytes_of, dtype_name, dtype_named
-from potluck.utils.transfer_bar import Transfer
+from potluck.utils.transfer_bar import TransferBar
 
 _BYTES_AT_A_TIME = 4 << 20
 _LEAST_WITHHELD_BYTES = 1 << 16
 
 
-class Delivery:
-    def __init__(self, group: Group, withholds: bool, may_divide: Callable[[], bool], shows: bool) -> None:
-        self._group = group
-        self._withholds = withholds and group.size > 1
-        self._may_divide = may_divide
+class StateBroadcaster:
+    def __init__(
+        self, comm: Communicator, withholds: bool, may_be_model_parallel: Callable[[], bool], shows: bool
+    ) -> None:
+        self._comm = comm
+        self._withholds = withholds and comm.size > 1
+        self._may_be_model_parallel = may_be_model_parallel
         self._shows = shows
         #: By id. On ranks other than 0 these hold no values.
         self._withheld: dict[int, Tensor] = {}
 
     def describe(self, outline: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """On rank 0: each tensor's dtype and shape, and whether it waits."""
-        kinds = ("model ", "optimizer ") if self._may_divide() else ("model ",) if self._withholds else ()
+        kinds = ("model ", "optimizer ") if self._may_be_model_parallel() else ("model ",) if self._withholds else ()
         holders: list[Any] = []
         for key, entry in _parts(outline).items():
             if key.startswith(kinds):
@@ -50,7 +52,7 @@ class Delivery:
     def deliver(self, layouts: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
         """Fills `tensors` on the other ranks."""
         for name, (dtype, shape, waits) in layouts.items():
-            if self._group.rank > 0:
+            if self._comm.rank > 0:
                 tensors[name] = torch.empty(shape, dtype=dtype_named(dtype), device="meta" if waits else "cpu")
         self._withheld = {id(tensors[name]): tensors[name] for name, (*_, waits) in layouts.items() if waits}
         self._broadcast(
@@ -62,15 +64,15 @@ class Delivery:
         keys = {id(value): key for key, value in saved.items() if id(value) in self._withheld}
         if not keys:
             return dict(saved)
-        source = saved if self._group.rank == 0 else own
-        checksums = self._group.meet_json(
+        source = saved if self._comm.rank == 0 else own
+        checksums = self._comm.all_gather_json(
             "a look at loaded weights", [zlib.crc32(bytes_of(source[key])) for key in keys.values()]
         )
         values, differing = {}, []
         for (number, key), sums in zip(keys.items(), zip(*checksums, strict=True), strict=True):
             values[number] = source[key]
             if len(set(sums)) > 1:
-                values[number] = saved[key] if self._group.rank == 0 else torch.empty_like(saved[key], device="cpu")
+                values[number] = saved[key] if self._comm.rank == 0 else torch.empty_like(saved[key], device="cpu")
                 differing.append(values[number])
         self._broadcast("receiving the host's weights", differing)
         return {key: values.get(id(value), value) for key, value in saved.items()}
@@ -79,9 +81,9 @@ class Delivery:
         """One value of the checkpoint, which is not kept. Call it on all ranks."""
         if id(value) not in self._withheld:
             return value
-        with on_the_host():
-            whole = value if self._group.rank == 0 else torch.empty_like(value, device="cpu")
-            self._group.broadcast(whole.view(-1).view(torch.uint8)).wait()
+        with in_cpu_memory():
+            whole = value if self._comm.rank == 0 else torch.empty_like(value, device="cpu")
+            self._comm.broadcast(whole.view(-1).view(torch.uint8)).wait()
         return whole
 
     def forget(self) -> None:
@@ -90,9 +92,9 @@ class Delivery:
     def _broadcast(self, label: str, tensors: Iterable[Tensor]) -> None:
         filled = (tensor.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel())
         parts = [part for raw in filled for part in raw.split(_BYTES_AT_A_TIME)]
-        with Transfer(label, sum(map(len, parts)), self._shows and bool(parts)) as transfer:
-            for part, pending in [(part, self._group.broadcast(part)) for part in parts]:
-                pending.wait()
+        with TransferBar(label, sum(map(len, parts)), self._shows and bool(parts)) as transfer:
+            for part, work in [(part, self._comm.broadcast(part)) for part in parts]:
+                work.wait()
                 transfer.advance(len(part))
 
 

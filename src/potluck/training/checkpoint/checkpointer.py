@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from potluck.data import randomness
-from potluck.data.loader import Table
-from potluck.hardware.memory import on_the_host
-from potluck.parallel.reducer import Replicas
+from potluck.data.loader import LoaderContext
+from potluck.hardware.memory import in_cpu_memory
+from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint import encoding
-from potluck.training.checkpoint.broadcaster import Delivery
-from potluck.training.checkpoint.state_registry import Belongings
-from potluck.training.checkpoint.store import Shelf
-from potluck.training.step import Stepper
+from potluck.training.checkpoint.broadcaster import StateBroadcaster
+from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.checkpoint.store import CheckpointStore
+from potluck.training.step import StepEngine
 from potluck.utils import wire
 from potluck.utils.errors import PotluckError
 
@@ -35,55 +35,55 @@ class Snapshot:
     taken: float
 
 
-class Archive:
+class Checkpointer:
     def __init__(
         self,
-        table: Table,
-        stepper: Stepper,
-        replicas: Replicas,
-        belongings: Belongings,
+        context: LoaderContext,
+        engine: StepEngine,
+        reducer: GradientReducer,
+        states: StateRegistry,
         keep: int,
-        delivery: Delivery,
+        broadcaster: StateBroadcaster,
     ) -> None:
-        self._table = table
-        self._group = table.group
-        self._stepper = stepper
-        self._replicas = replicas
-        self._belongings = belongings
+        self._context = context
+        self._comm = context.comm
+        self._engine = engine
+        self._reducer = reducer
+        self._states = states
         self._keep = keep
-        self._delivery = delivery
+        self._broadcaster = broadcaster
         self._written: dict[str, float] = {}
-        self._shelves: dict[str, Shelf] = {}
+        self._stores: dict[str, CheckpointStore] = {}
         self._random_at_start = torch.get_rng_state()
 
     def require_writable(self, folder: str) -> None:
-        self._on_main("potluck.Run()'s checkpoint folder", lambda: self._shelf(folder).require_writable())
+        self._on_main("potluck.Run()'s checkpoint folder", lambda: self._store(folder).require_writable())
 
     def save(self, folder: str, label: str, random: dict[str, Any] | None = None, keep: int | None = None) -> str:
         """The new checkpoint's path. `random` is this rank's generators, if they were captured a moment ago."""
-        with on_the_host():
-            self._replicas.agree(label, thorough=True)
-            for watcher in self._table.cursor.watchers:
-                watcher.about_to_save()
-            started, usage = time.perf_counter(), self._group.usage
-            waited = usage.waited
-            mine = random or randomness.capture_rank(self._table.device)
-            everyones = [wire.decode(raw) for raw in self._group.meet(label, wire.encode(mine))]
-            progress = self._stepper.capture()
-            entries = self._belongings.capture() if self._replicas.layout.is_divided else None
+        with in_cpu_memory():
+            self._reducer.flush(label, complete=True)
+            for callback in self._context.loop_tracker.callbacks:
+                callback.on_save()
+            started, stats = time.perf_counter(), self._comm.stats
+            waited = stats.waited
+            mine = random or randomness.capture_rank(self._context.device)
+            all_values = [wire.decode(raw) for raw in self._comm.all_gather_bytes(label, wire.encode(mine))]
+            progress = self._engine.state_dict()
+            entries = self._states.state_dict() if self._reducer.strategy.is_model_parallel else None
             path = self._on_main(
-                label, lambda: self._write(folder, self.snapshot(everyones, progress, entries), keep), NotSavedError
+                label, lambda: self._write(folder, self.snapshot(all_values, progress, entries), keep), NotSavedError
             )
-            usage.saving += time.perf_counter() - started - (usage.waited - waited)
+            stats.saving += time.perf_counter() - started - (stats.waited - waited)
             return str(path)
 
     def snapshot(self, random: list[Any], progress: dict[str, Any], entries: dict[str, Any] | None = None) -> Snapshot:
         """Its tensors are the live ones. `random` holds each rank's generators; `entries`, what all ranks captured."""
-        encoder = encoding.Encoder()
+        encoder = encoding.StateEncoder()
         state = {
-            **(entries or self._belongings.capture()),
+            **(entries or self._states.state_dict()),
             "progress": progress,
-            "position": self._table.course.position(random),
+            "position": self._context.epoch_tracker.position(random),
             "random_at_start": self._random_at_start,
         }
         return Snapshot(progress["step"], encoder.encode(state), encoder.tensors, time.monotonic())
@@ -94,23 +94,23 @@ class Archive:
             self._write(folder, snapshot, keep)
 
     def _write(self, folder: str, snapshot: Snapshot, keep: int | None) -> str:
-        path = self._shelf(folder).write(snapshot.step, snapshot.outline, snapshot.tensors, keep or self._keep)
+        path = self._store(folder).write(snapshot.step, snapshot.outline, snapshot.tensors, keep or self._keep)
         self._written[os.path.abspath(folder)] = snapshot.taken
         return str(path)
 
     def load(self, folder: str, label: str, at_start: bool) -> str | None:
         """The path of what was loaded; None if the folder has no checkpoint."""
-        with on_the_host():
+        with in_cpu_memory():
             found = self._fetch(folder, label)
         if found is None:
             return None
         path, state = found
         progress, position, random_at_start = (state.pop(key) for key in ("progress", "position", "random_at_start"))
         # So that no change from before the load is merged after it.
-        self._replicas.agree(label, thorough=True)
-        self._belongings.restore(state, path)
-        self._stepper.restore(progress)
-        self._table.course.seek(position, at_once=not at_start)
+        self._reducer.flush(label, complete=True)
+        self._states.load_state_dict(state, path)
+        self._engine.load_state_dict(progress)
+        self._context.epoch_tracker.seek(position, at_once=not at_start)
         if at_start:
             # So that an unseeded split, made between here and the loop, is the one that the first start made.
             self._random_at_start = random_at_start
@@ -121,32 +121,32 @@ class Archive:
         tensors: dict[str, torch.Tensor] = {}
 
         def read() -> Any:
-            if (found := self._shelf(folder).read_newest()) is None:
+            if (found := self._store(folder).read_newest()) is None:
                 return None
             tensors.update(found[2])
-            return str(found[0]), found[1], self._delivery.describe(found[1], tensors)
+            return str(found[0]), found[1], self._broadcaster.describe(found[1], tensors)
 
         # A meeting first, so that a rank which is here alone is told before any reading.
-        self._group.meet(label)
+        self._comm.all_gather_bytes(label)
         if (contents := self._on_main(label, read)) is None:
             return None
         path, outline, layouts = contents
-        self._delivery.deliver(layouts, tensors)
+        self._broadcaster.deliver(layouts, tensors)
         return path, encoding.decode(outline, tensors)
 
     def _on_main(self, label: str, work: Callable[[], Any], failure: type[PotluckError] = PotluckError) -> Any:
         """Rank 0's result, or its error, on every rank."""
         outcome: dict[str, Any] = {}
-        if self._group.rank == 0:
+        if self._comm.rank == 0:
             try:
                 outcome["result"] = work()
             except PotluckError as error:
                 outcome["error"] = str(error)
-        outcome = json.loads(self._group.share(label, json.dumps(outcome).encode()))
+        outcome = json.loads(self._comm.broadcast_bytes(label, json.dumps(outcome).encode()))
         if "error" in outcome:
             raise failure(outcome["error"])
         return outcome["result"]
 
-    def _shelf(self, folder: str) -> Shelf:
+    def _store(self, folder: str) -> CheckpointStore:
         """One for each folder, since it remembers which checkpoints were damaged."""
-        return self._shelves.setdefault(os.fspath(Path(folder).absolute()), Shelf(folder))
+        return self._stores.setdefault(os.fspath(Path(folder).absolute()), CheckpointStore(folder))

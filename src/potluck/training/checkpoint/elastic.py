@@ -17,17 +17,17 @@ import psutil
 import torch
 from torch import Tensor
 
-from potluck.config.process_info import Place
+from potluck.config.process_info import ProcessInfo
 from potluck.data import randomness
-from potluck.data.loader import Table
-from potluck.data.loop_tracker import Pass, Watcher
+from potluck.data.loader import LoaderContext
+from potluck.data.loop_tracker import Callback, LoaderPass
 from potluck.distributed import launcher_client
-from potluck.distributed.stop_signal import Halt
-from potluck.hardware.memory import on_the_host
-from potluck.parallel.reducer import Replicas
-from potluck.training.checkpoint.checkpointer import Archive, NotSavedError, Snapshot
-from potluck.training.checkpoint.state_registry import Belongings
-from potluck.training.step import Stepper
+from potluck.distributed.stop_signal import StopSignal
+from potluck.hardware.memory import in_cpu_memory
+from potluck.parallel.reducer import GradientReducer
+from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError, Snapshot
+from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.step import StepEngine
 from potluck.utils.errors import PotluckError, say
 
 #: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
@@ -43,26 +43,26 @@ _CHEAP_SECONDS, _SECONDS_A_BYTE = 0.05, 2e-9
 _RUNS = itertools.count()
 
 
-class Rescuer(Watcher):
+class ElasticCallback(Callback):
     def __init__(
         self,
-        place: Place,
-        archive: Archive,
-        table: Table,
-        stepper: Stepper,
-        replicas: Replicas,
-        belongings: Belongings,
-        halt: Halt,
+        info: ProcessInfo,
+        checkpointer: Checkpointer,
+        context: LoaderContext,
+        engine: StepEngine,
+        reducer: GradientReducer,
+        states: StateRegistry,
+        stop_signal: StopSignal,
         checkpoint_dir: str | None,
     ) -> None:
-        self._archive = archive
-        self._table = table
-        self._group = table.group
-        self._stepper = stepper
-        self._replicas = replicas
-        self._belongings = belongings
-        self._halt = halt
-        self._folder = os.path.abspath(checkpoint_dir or os.path.join(place.rescue_dir or "", f"run{next(_RUNS)}"))
+        self._checkpointer = checkpointer
+        self._context = context
+        self._comm = context.comm
+        self._engine = engine
+        self._reducer = reducer
+        self._states = states
+        self._stop_signal = stop_signal
+        self._folder = os.path.abspath(checkpoint_dir or os.path.join(info.rescue_dir or "", f"run{next(_RUNS)}"))
         self._keep = None if checkpoint_dir else 1
         self._random: dict[str, Any] | None = None
         self._light: tuple[Snapshot, tuple[int, int]] | None = None
@@ -72,103 +72,105 @@ class Rescuer(Watcher):
         self._full_at = -math.inf
         self._full_seconds: float | None = None
         self._has_reported = self._body_waits = False
-        self._meetings: int | None = None
+        self._exchanges: int | None = None
         self._has_just_waited = True
-        self._group.usage.on_loss = launcher_client.on_loss = self.hand_over
-        if place.generation and not checkpoint_dir and archive.load(self._folder, "potluck.Run()'s state", True):
-            table.notes.once(f"going on from step {stepper.step}, epoch {table.course.epoch}.")
+        self._comm.stats.on_peer_lost = launcher_client.on_peer_lost = self.save_and_restart
+        if info.generation and not checkpoint_dir and checkpointer.load(self._folder, "potluck.Run()'s state", True):
+            context.notes.once(f"going on from step {engine.step}, epoch {context.epoch_tracker.epoch}.")
 
-    def batch_wanted(self, loop: Pass) -> None:
-        if not loop.has_trained or not self._stepper.is_between_steps:
+    def on_batch_end(self, loop: LoaderPass) -> None:
+        if not loop.has_trained or not self._engine.is_between_steps:
             return
-        can_resume = self._table.course.epochs is not None
-        if self._group.rank == 0 and not self._has_reported:
+        can_resume = self._context.epoch_tracker.epochs is not None
+        if self._comm.rank == 0 and not self._has_reported:
             self._has_reported = True
-            launcher_client.tell(launcher_client.TRAINING, launcher_client.RESUMABLE * can_resume)
-        if self._meetings is not None:
-            self._has_just_waited = self._meetings != self._group.usage.meetings
+            launcher_client.report(launcher_client.TRAINING, launcher_client.RESUMABLE * can_resume)
+        if self._exchanges is not None:
+            self._has_just_waited = self._exchanges != self._comm.stats.exchanges
             self._body_waits |= self._has_just_waited
-        self._meetings = self._group.usage.meetings
-        self._halt.notice_regroup(self._group.rank, self._group.size)
-        self._halt.can_put_off_loss = can_resume and self._takes_snapshots()
-        if can_resume and (self._halt.regroup_agreed or self._is_snapshot_due(_is_before_last_batch(loop))):
+        self._exchanges = self._comm.stats.exchanges
+        self._stop_signal.poll_restart(self._comm.rank, self._comm.size)
+        self._stop_signal.can_defer_peer_loss = can_resume and self._takes_snapshots()
+        if can_resume and (self._stop_signal.restart_agreed or self._is_snapshot_due(_is_before_last_batch(loop))):
             # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
-            self._random = randomness.capture_rank(self._table.device)
+            self._random = randomness.capture_rank(self._context.device)
 
-    def batch_loaded(self, loop: Pass) -> None:
+    def on_batch_start(self, loop: LoaderPass) -> None:
         if self._random is not None:
             self._between_steps(must_be_full=_is_before_last_batch(loop))
 
-    def pass_ended(self, loop: Pass) -> None:
-        self._random, self._halt.can_put_off_loss = None, False
+    def on_pass_end(self, loop: LoaderPass) -> None:
+        self._random, self._stop_signal.can_defer_peer_loss = None, False
         if loop.has_trained:
-            self._meetings = None
+            self._exchanges = None
 
-    def epoch_ended(self, was_last: bool) -> None:
-        if self._stepper.is_between_steps:
-            self._random = randomness.capture_rank(self._table.device)
-            self._between_steps(must_be_full=was_last, may_regroup=not was_last)
+    def on_epoch_end(self, was_last: bool) -> None:
+        if self._engine.is_between_steps:
+            self._random = randomness.capture_rank(self._context.device)
+            self._between_steps(must_be_full=was_last, may_restart=not was_last)
 
-    def hand_over(self) -> NoReturn:
+    def save_and_restart(self) -> NoReturn:
         """Another rank is gone."""
-        if self._group.rank == 0 and (snapshot := self._latest()) is not None:
+        if self._comm.rank == 0 and (snapshot := self._latest()) is not None:
             self._light = self._full = None
             try:
-                with on_the_host():
-                    self._archive.write_if_newer(self._folder, snapshot, self._keep)
+                with in_cpu_memory():
+                    self._checkpointer.write_if_newer(self._folder, snapshot, self._keep)
             except PotluckError as error:
                 say(f"{error} The pool goes back to its last checkpoint, or without one to the beginning.")
-        launcher_client.leave_to_regroup()
+        launcher_client.exit_to_restart()
 
     def _takes_snapshots(self) -> bool:
         """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
-        return self._group.rank == 0 and self._group.size > 1 and not self._replicas.layout.is_divided
+        return self._comm.rank == 0 and self._comm.size > 1 and not self._reducer.strategy.is_model_parallel
 
     @property
     def _full_due(self) -> float:
-        allowance = _EXACT_ALLOWANCE if self._replicas.is_exact else _COMPRESSED_ALLOWANCE
-        if self._replicas.steps_apart:
+        allowance = _EXACT_ALLOWANCE if self._reducer.is_exact else _COMPRESSED_ALLOWANCE
+        if self._reducer.steps_apart:
             allowance = _LOCAL_ALLOWANCE if self._body_waits else _RARE_ALLOWANCE
             allowance = _WAITING_ALLOWANCE if self._has_just_waited else allowance
         return _next_due(self._full_at, self._full_seconds or 0.0, allowance)
 
     def _is_snapshot_due(self, must_be_full: bool) -> bool:
-        due = self._full_due if self._replicas.steps_apart else self._light_due
-        return self._takes_snapshots() and (must_be_full or self._halt.has_lost_a_rank or time.monotonic() >= due)
+        due = self._full_due if self._reducer.steps_apart else self._light_due
+        return self._takes_snapshots() and (
+            must_be_full or self._stop_signal.has_lost_a_rank or time.monotonic() >= due
+        )
 
-    def _between_steps(self, must_be_full: bool, may_regroup: bool = True) -> None:
+    def _between_steps(self, must_be_full: bool, may_restart: bool = True) -> None:
         random, self._random = self._random, None
         assert random is not None
         if self._takes_snapshots():
-            with on_the_host():
+            with in_cpu_memory():
                 self._take_snapshot(random, must_be_full)
-        if self._halt.has_lost_a_rank:
-            self.hand_over()
-        if self._halt.regroup_agreed and may_regroup and not self._halt.agreed:
+        if self._stop_signal.has_lost_a_rank:
+            self.save_and_restart()
+        if self._stop_signal.restart_agreed and may_restart and not self._stop_signal.agreed:
             try:
-                self._archive.save(self._folder, "a change of members", random, self._keep)
+                self._checkpointer.save(self._folder, "a change of members", random, self._keep)
             except NotSavedError as error:
-                self._halt.call_off_regroup()
-                self._table.notes.once(f"{error} The pool goes on with the members that it has.")
+                self._stop_signal.cancel_restart()
+                self._context.notes.once(f"{error} The pool goes on with the members that it has.")
                 return
-            launcher_client.leave_to_regroup()
+            launcher_client.exit_to_restart()
 
     def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
         started, computed = time.monotonic(), time.thread_time()
         try:
-            live = self._archive.snapshot([random], self._stepper.capture())
+            live = self._checkpointer.snapshot([random], self._engine.state_dict())
         except PotluckError as error:
-            self._table.notes.once(f"{error} Until then, this pool cannot go on if its members change.")
-            launcher_client.tell(launcher_client.TRAINING)
+            self._context.notes.once(f"{error} Until then, this pool cannot go on if its members change.")
+            launcher_client.report(launcher_client.TRAINING)
             return
         heavy = {tensor.data_ptr() for tensor in self._heavy_tensors()}
         copies = {name: t.clone() for name, t in live.tensors.items() if t.data_ptr() not in heavy}
         self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
         self._light_due = _next_due(started, time.thread_time() - computed, _LIGHT_ALLOWANCE)
-        if self._replicas.steps_apart:
+        if self._reducer.steps_apart:
             must_be_full = self._is_affordable(live) and must_be_full
         is_due = must_be_full or started >= self._full_due
-        if is_due and not self._halt.has_lost_a_rank and self._has_room_for(live):
+        if is_due and not self._stop_signal.has_lost_a_rank and self._has_room_for(live):
             spare = {} if self._full is None else self._full.tensors
             tensors = {
                 name: copies[name] if name in copies else _copy(t, spare.get(name)) for name, t in live.tensors.items()
@@ -176,7 +178,7 @@ class Rescuer(Watcher):
             self._full = dataclasses.replace(live, tensors=tensors)
         if is_due:
             self._full_at, self._full_seconds = started, time.monotonic() - started
-            self._group.usage.saving += self._full_seconds if self._full_due else 0.0
+            self._comm.stats.saving += self._full_seconds if self._full_due else 0.0
 
     def _is_affordable(self, snapshot: Snapshot) -> bool:
         if self._full_seconds is None:
@@ -191,13 +193,13 @@ class Rescuer(Watcher):
         return self._full is not None or 2 * size < psutil.virtual_memory().available
 
     def _heavy_tensors(self) -> list[Tensor]:
-        states = (state for optimizer in self._belongings.optimizers for state in optimizer.state.values())
+        states = (state for optimizer in self._states.optimizers for state in optimizer.state.values())
         parts = (part for state in states if isinstance(state, dict) for part in state.values())
-        return self._replicas.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
+        return self._reducer.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
 
     def _updates(self) -> tuple[int, int]:
         """Fused optimizers change no version, and an update by hand goes through no optimizer."""
-        return self._belongings.updates, sum(parameter._version for parameter in self._replicas.parameters)
+        return self._states.updates, sum(parameter._version for parameter in self._reducer.parameters)
 
     def _latest(self) -> Snapshot | None:
         light, updates = self._light or (None, None)
@@ -210,7 +212,7 @@ class Rescuer(Watcher):
         return light
 
 
-def _is_before_last_batch(loop: Pass) -> bool:
+def _is_before_last_batch(loop: LoaderPass) -> bool:
     """After an epoch's last update come evaluation and the like, and only a full snapshot lasts through that."""
     return loop.batches + 1 == loop.length
 

@@ -21,7 +21,7 @@ _SEQUENCES: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set, "
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
-class Encoder:
+class StateEncoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[tuple[Any, ...], str] = {}

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from potluck.config.settings import Settings
-from potluck.hardware.memory import count_as_on_device, on_the_host
-from potluck.parallel.memory.offload import load_on_host
-from potluck.parallel.reducer import Replicas
-from potluck.parallel.strategies.base import Layout
+from potluck.hardware.memory import count_as_on_device, in_cpu_memory
+from potluck.parallel.memory.offload import load_on_cpu
+from potluck.parallel.reducer import GradientReducer
+from potluck.parallel.strategies.base import Strategy
 from potluck.training import step_hooks
-from potluck.training.checkpoint.broadcaster import Delivery
-from potluck.training.checkpoint.encoding import Encoder
+from potluck.training.checkpoint.broadcaster import StateBroadcaster
+from potluck.training.checkpoint.encoding import StateEncoder
 from potluck.utils.errors import Notes, PotluckError
 from potluck.utils.plain_model import plain_state
 
@@ -22,8 +22,10 @@ _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 _FIX = "Prepare the same objects in the same order, or use another folder."
 
 
-class Belongings:
-    def __init__(self, notes: Notes, delivery: Delivery, replicas: Replicas, settings: Settings) -> None:
+class StateRegistry:
+    def __init__(
+        self, notes: Notes, broadcaster: StateBroadcaster, reducer: GradientReducer, settings: Settings
+    ) -> None:
         #: Nothing has trained since these were made or loaded.
         self.is_fresh = True
         #: There has been a backward since any optimizer last stepped.
@@ -31,8 +33,8 @@ class Belongings:
         #: How many times they have stepped.
         self.updates = 0
         self._notes = notes
-        self._delivery = delivery
-        self._replicas = replicas
+        self._broadcaster = broadcaster
+        self._reducer = reducer
         self._will_be_saved = settings.checkpoint_dir is not None
         self._offloads = bool(settings.offload_optimizer)
         self._objects: dict[str, Any] = {}
@@ -58,9 +60,9 @@ class Belongings:
             self._first_rates[name] = [
                 float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups
             ]
-        if self._will_be_saved and not (self._replicas.layout.is_divided and kind in ("model", "optimizer")):
+        if self._will_be_saved and not (self._reducer.strategy.is_model_parallel and kind in ("model", "optimizer")):
             # An object that cannot be saved should fail now, not after the first epoch.
-            Encoder().encode(self._entry(name)["state"], name)
+            StateEncoder().encode(self._entry(name)["state"], name)
         if self._loaded is not None:
             self._require_fit([name], self._loaded)
             self._apply(name)
@@ -70,7 +72,7 @@ class Belongings:
     def forget(self) -> None:
         self._objects.clear()
 
-    def capture(self) -> dict[str, dict[str, Any]]:
+    def state_dict(self) -> dict[str, dict[str, Any]]:
         """For a divided model, call it on all ranks."""
         schedules = any(map(step_hooks.is_scheduler, self._objects.values()))
         if not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers):
@@ -78,7 +80,7 @@ class Belongings:
         waiting = {name: entry for name, entry in (self._loaded or {}).items() if name not in self._objects}
         return waiting | {name: self._entry(name) for name in self._objects}
 
-    def restore(self, entries: dict[str, dict[str, Any]], source: str) -> None:
+    def load_state_dict(self, entries: dict[str, dict[str, Any]], source: str) -> None:
         """Nothing changes unless everything fits."""
         self._source = source
         self._require_fit(list(self._objects), entries)
@@ -97,23 +99,23 @@ class Belongings:
         for name in sorted((self._loaded or {}).keys() - self._objects.keys()):
             self._notes.once(f"{name} in {self._source} is not restored: training began before it was prepared.")
         self._loaded, self.is_fresh = None, False
-        self._delivery.forget()
+        self._broadcaster.forget()
 
     def _note_update(self, *_: Any) -> None:
         self.awaits_update = False
         self.updates += 1
 
     def _entry(self, name: str) -> dict[str, Any]:
-        item, layout = self._objects[name], self._replicas.layout
+        item, strategy = self._objects[name], self._reducer.strategy
         if isinstance(item, nn.Module):
-            state = layout.weights(item, copy=False)
+            state = strategy.weights(item, copy=False)
         else:
-            state = layout.optimizer_state(item) if isinstance(item, Optimizer) else item.state_dict()
+            state = strategy.optimizer_state(item) if isinstance(item, Optimizer) else item.state_dict()
         return {"class": type(item).__name__, "state": state, "first_rates": self._first_rates.get(name)}
 
     def _require_fit(self, names: list[str], entries: dict[str, dict[str, Any]]) -> None:
         for name in names:
-            if name in entries and (misfit := _misfit(self._objects[name], entries[name], self._replicas.layout)):
+            if name in entries and (misfit := _misfit(self._objects[name], entries[name], self._reducer.strategy)):
                 kind = _kind_of(self._objects[name])
                 raise PotluckError(f"{self._source} is from another {kind}: {misfit}. {_FIX}")
 
@@ -136,30 +138,30 @@ class Belongings:
             item.load_state_dict(entry["state"])
 
     def _load_model(self, model: nn.Module, saved: dict[str, Any]) -> None:
-        layout = self._replicas.layout
-        with on_the_host():
-            if not layout.is_divided:
-                saved = self._delivery.complete(saved, layout.weights(model, copy=False))
-            layout.load_weights(model, saved, self._delivery.fetch)
+        strategy = self._reducer.strategy
+        with in_cpu_memory():
+            if not strategy.is_model_parallel:
+                saved = self._broadcaster.complete(saved, strategy.weights(model, copy=False))
+            strategy.load_weights(model, saved, self._broadcaster.fetch)
 
     def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        layout, groups, parameters = self._replicas.layout, [], dict[int, Tensor]()
+        strategy, groups, parameters = self._reducer.strategy, [], dict[int, Tensor]()
         for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             groups.append({**theirs, **{key: group[key] for key in _IMPLEMENTATION if key in group}})
             parameters.update(zip(theirs["params"], group["params"], strict=True))
         states = {}
         for number, state in saved["state"].items():
             if number in parameters and isinstance(state, dict):
-                whole = {key: self._delivery.fetch(part) for key, part in state.items()}
-                with on_the_host():
-                    state = layout.own_state(parameters[number], whole, self._offloads)
+                whole = {key: self._broadcaster.fetch(part) for key, part in state.items()}
+                with in_cpu_memory():
+                    state = strategy.local_state(parameters[number], whole, self._offloads)
             if state is not None:
                 states[number] = state
         if self._offloads:
-            load_on_host(optimizer, {**saved, "state": states, "param_groups": groups})
+            load_on_cpu(optimizer, {**saved, "state": states, "param_groups": groups})
         else:
             optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
-            count_as_on_device(layout.local(part) for state in optimizer.state.values() for part in state.values())
+            count_as_on_device(strategy.local(part) for state in optimizer.state.values() for part in state.values())
 
 
 def _kind_of(item: Any) -> str:
@@ -168,11 +170,11 @@ def _kind_of(item: Any) -> str:
     return "scheduler" if step_hooks.is_scheduler(item) else "object"
 
 
-def _misfit(item: Any, entry: dict[str, Any], layout: Layout) -> str | None:
+def _misfit(item: Any, entry: dict[str, Any], strategy: Strategy) -> str | None:
     if isinstance(item, nn.Module):
         mine, saved = (
             {key: list(value.shape) if isinstance(value, Tensor) else "a value" for key, value in weights.items()}
-            for weights in (plain_state(layout.raw_state(item), lambda tensor: tensor), entry["state"])
+            for weights in (plain_state(strategy.raw_state(item), lambda tensor: tensor), entry["state"])
         )
         for key in mine | saved:
             if mine.get(key) != saved.get(key):

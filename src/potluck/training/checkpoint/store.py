@@ -28,7 +28,7 @@ class _DamageError(Exception):
     pass
 
 
-class Shelf:
+class CheckpointStore:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).absolute()
         self._damaged: set[Path] = set()

@@ -4,38 +4,38 @@ from collections import deque
 from typing import Any
 
 from potluck.distributed import launcher_client
-from potluck.parallel.balancing.topology import Roster
-from potluck.parallel.balancing.tuner import Steering
+from potluck.parallel.balancing.topology import Topology
+from potluck.parallel.balancing.tuner import AutoTuner
 from potluck.utils.tables import as_table
 
 _HEADINGS = ("machine", "device", "share", "samples/s", "link", "waiting")
 
 
 class MachineTable:
-    def __init__(self, roster: Roster, steering: Steering) -> None:
-        self._roster = roster
-        self._steering = steering
+    def __init__(self, topology: Topology, tuner: AutoTuner) -> None:
+        self._topology = topology
+        self._tuner = tuner
         #: The launcher's latest readings: a time, and each machine's bytes up, bytes down and round trip.
         self._readings: deque[Any] = deque(maxlen=5)
 
     def __call__(self) -> str:
         """Empty until a step has been timed."""
-        if (reading := launcher_client.heard.get("links")) and reading not in self._readings:
+        if (reading := launcher_client.messages.get("links")) and reading not in self._readings:
             self._readings.append(reading)
-        if not self._steering.recent:
+        if not self._tuner.recent:
             return ""
-        return as_table([_HEADINGS, *map(self._row, self._roster.machines)])
+        return as_table([_HEADINGS, *map(self._row, self._topology.machines)])
 
     def _row(self, ranks: range) -> list[str]:
-        steps = self._steering.recent
-        laps = [step[rank] for step in steps for rank in ranks]
-        samples, waited = sum(lap.size for lap in laps), sum(lap.waited for lap in laps)
-        seconds = max(sum(lap.busy for lap in laps) + waited, 1e-9)
-        devices = [self._roster.devices[rank] for rank in ranks]
+        steps = self._tuner.recent
+        timings = [step[rank] for step in steps for rank in ranks]
+        samples, waited = sum(timing.size for timing in timings), sum(timing.waited for timing in timings)
+        seconds = max(sum(timing.busy for timing in timings) + waited, 1e-9)
+        devices = [self._topology.devices[rank] for rank in ranks]
         return [
-            self._roster.names[ranks.start],
+            self._topology.names[ranks.start],
             ", ".join(f"{n} x {name}" if (n := devices.count(name)) > 1 else name for name in dict.fromkeys(devices)),
-            f"{samples / sum(lap.size for step in steps for lap in step):.0%}",
+            f"{samples / sum(timing.size for step in steps for timing in step):.0%}",
             f"{samples * len(ranks) / seconds:,.1f}",
             self._link(str(ranks.start)) if ranks.start else "host",
             f"{waited / seconds:.0%}",

@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from potluck.data.loop_tracker import Pass, Watcher
-from potluck.distributed.communicator import Group, Meeting
+from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.distributed.communicator import Communicator, HeaderExchange
 from potluck.distributed.process_group import at_clean_end
 from potluck.training.report.trackers import Tracker, flatten
 from potluck.utils.errors import Notes, PotluckError
 
 #: A checksum of the names. A meeting's card holds that and so many numbers.
-_CHECKSUM, _NUMBERS_A_CARD = struct.Struct("<Q"), 46
+_CHECKSUM, _NUMBERS_PER_HEADER = struct.Struct("<Q"), 46
 
 #: Some named numbers, and what they count for on this rank.
 Row = tuple[Mapping[str, float], float]
@@ -23,25 +23,27 @@ Row = tuple[Mapping[str, float], float]
 class PendingMeans:
     """The ranks' weighted means of some rows, on their way."""
 
-    def __init__(self, group: Group, label: str, rows: Sequence[Row]) -> None:
-        self._group = group
+    def __init__(self, comm: Communicator, label: str, rows: Sequence[Row]) -> None:
+        self._comm = comm
         self._label = label
         self._names = [sorted(numbers) for numbers, _ in rows]
         checksum = _CHECKSUM.pack(zlib.crc32(repr(self._names).encode()))
         values = [value for numbers, weight in rows for value in (weight, *(numbers[n] for n in sorted(numbers)))]
-        parts = [values[first : first + _NUMBERS_A_CARD] for first in range(0, len(values), _NUMBERS_A_CARD)]
-        self._meetings = [group.begin(label, checksum + struct.pack(f"<{len(part)}d", *part)) for part in parts]
+        parts = [values[first : first + _NUMBERS_PER_HEADER] for first in range(0, len(values), _NUMBERS_PER_HEADER)]
+        self._exchanges = [
+            comm.exchange_headers(label, checksum + struct.pack(f"<{len(part)}d", *part)) for part in parts
+        ]
 
     def done(self) -> bool:
-        return all(map(Meeting.done, self._meetings))
+        return all(map(HeaderExchange.done, self._exchanges))
 
     def wait(self) -> list[dict[str, float]]:
         columns: deque[tuple[float, ...]] = deque()
-        for meeting in self._meetings:
-            cards = self._group.one_a_lane([card for _, card in meeting.wait()])
-            if len(set(map(_CHECKSUM.unpack_from, cards))) > 1:
+        for exchange in self._exchanges:
+            headers = self._comm.one_per_share([header for _, header in exchange.wait()])
+            if len(set(map(_CHECKSUM.unpack_from, headers))) > 1:
                 raise PotluckError(f"{self._label} got different names on different ranks. Pass the same on all.")
-            columns.extend(zip(*(memoryview(card[_CHECKSUM.size :]).cast("d") for card in cards), strict=True))
+            columns.extend(zip(*(memoryview(header[_CHECKSUM.size :]).cast("d") for header in headers), strict=True))
         rows = []
         for names in self._names:
             weights = columns.popleft()
@@ -61,11 +63,13 @@ class _Entry(NamedTuple):
     is_averaged: bool
 
 
-class Logbook(Watcher):
-    def __init__(self, trackers: Sequence[Tracker], group: Group, notes: Notes, spacing: Callable[[], int]) -> None:
+class MetricLogger(Callback):
+    def __init__(
+        self, trackers: Sequence[Tracker], comm: Communicator, notes: Notes, spacing: Callable[[], int]
+    ) -> None:
         """`spacing` gives the batches whose means may travel together."""
         self._trackers = trackers
-        self._group = group
+        self._comm = comm
         self._notes = notes
         self._spacing = spacing
         self._entries: deque[_Entry] = deque()
@@ -74,12 +78,12 @@ class Logbook(Watcher):
         self._pending: deque[PendingMeans] = deque()
         self._arrived: deque[dict[str, float]] = deque()
         self._batches_since_sending = 0
-        if group.size > 1:
-            at_clean_end(group, self.flush)
+        if comm.size > 1:
+            at_clean_end(comm, self.flush)
 
     def add(self, values: Mapping[str, Any], step: int, weight: float | None, waits: bool) -> None:
         """With a `weight`, the numbers are averaged over the ranks."""
-        averages = weight is not None and self._group.size > 1
+        averages = weight is not None and self._comm.size > 1
         if not self._trackers and not averages:
             return
         self._entries.append(_Entry(step, flat := flatten(values), averages))
@@ -97,7 +101,7 @@ class Logbook(Watcher):
     def _send(self) -> None:
         if self._unsent:
             rows, self._unsent, self._batches_since_sending = self._unsent, [], 0
-            self._pending.append(PendingMeans(self._group, "run.log", rows))
+            self._pending.append(PendingMeans(self._comm, "run.log", rows))
 
     def _write(self, waits: bool) -> None:
         while self._pending and (waits or self._pending[0].done()):
@@ -113,20 +117,20 @@ class Logbook(Watcher):
                 except OSError as error:
                     self._notes.once(f"run.log could not write ({error}). Training goes on.")
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         self._batches_since_sending += 1
         if self._unsent and self._batches_since_sending >= self._spacing():
             self._send()
         if self._entries:
             self._write(waits=False)
 
-    def pass_ended(self, loop: Pass) -> None:
+    def on_pass_end(self, loop: LoaderPass) -> None:
         if loop.is_finished:
             self.flush()
 
-    def epochs_ended(self, finished: bool) -> None:
+    def on_train_end(self, finished: bool) -> None:
         if finished:
             self.flush()
 
-    def about_to_save(self) -> None:
+    def on_save(self) -> None:
         self.flush()

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from potluck.data.epoch_tracker import Course
-from potluck.data.loop_tracker import Pass, Watcher
-from potluck.training.step import Stepper
+from potluck.data.epoch_tracker import EpochTracker
+from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.training.step import StepEngine
 from potluck.utils.errors import say
 
 _WIDTH = 20
@@ -21,12 +21,12 @@ def as_clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
-class ProgressBar(Watcher):
-    def __init__(self, course: Course, stepper: Stepper, machines: Callable[[], str] | None) -> None:
+class ProgressBar(Callback):
+    def __init__(self, epoch_tracker: EpochTracker, engine: StepEngine, machines: Callable[[], str] | None) -> None:
         """`machines` gives a table to show under the bar."""
         self._machines = machines
-        self._course = course
-        self._stepper = stepper
+        self._epoch_tracker = epoch_tracker
+        self._engine = engine
         self._on_terminal = sys.stderr.isatty()
         self._live: Any = None
         self._gap = _REDRAW_SECONDS if self._on_terminal else _FIRST_LINE_SECONDS
@@ -34,9 +34,9 @@ class ProgressBar(Watcher):
         self._samples = self._batches = 0
         #: Recent (time, samples, batches), from which speed is read.
         self._marks: deque[tuple[float, int, int]] = deque(maxlen=100 if self._on_terminal else 3)
-        self._last: Pass | None = None
+        self._last: LoaderPass | None = None
 
-    def batch_wanted(self, loop: Pass) -> None:
+    def on_batch_end(self, loop: LoaderPass) -> None:
         if not loop.has_trained or loop.share is None or loop is not (self._last or loop):
             return
         self._last = loop
@@ -49,31 +49,33 @@ class ProgressBar(Watcher):
                 self._gap = self._gap if self._on_terminal else min(2 * self._gap, _LAST_LINE_SECONDS)
             self._due = now + self._gap
 
-    def pass_ended(self, loop: Pass) -> None:
+    def on_pass_end(self, loop: LoaderPass) -> None:
         if loop is not self._last:
             return
         self._last = None
-        if self._course.epochs is None:
+        if self._epoch_tracker.epochs is None:
             self._erase()
-        elif loop.is_finished and self._course.epoch + 1 == self._course.epochs and self._batches > 1:
+        elif loop.is_finished and self._epoch_tracker.epoch + 1 == self._epoch_tracker.epochs and self._batches > 1:
             self._marks.append((time.monotonic(), self._samples, self._batches))
             self._erase()
             say(self._line(loop))
 
-    def epochs_ended(self, finished: bool) -> None:
+    def on_train_end(self, finished: bool) -> None:
         self._erase()
 
-    def _line(self, loop: Pass) -> str:
+    def _line(self, loop: LoaderPass) -> str:
         seconds, samples, batches = (new - old for old, new in zip(self._marks[0], self._marks[-1], strict=True))
-        epoch, epochs = (0, 1) if self._course.epochs is None else (self._course.epoch, self._course.epochs)
-        parts = [f"step {self._stepper.step}", f"{samples / max(seconds, 1e-9):,.1f} samples/s"]
-        if self._course.epochs is not None:
+        epoch, epochs = (
+            (0, 1) if self._epoch_tracker.epochs is None else (self._epoch_tracker.epoch, self._epoch_tracker.epochs)
+        )
+        parts = [f"step {self._engine.step}", f"{samples / max(seconds, 1e-9):,.1f} samples/s"]
+        if self._epoch_tracker.epochs is not None:
             parts.insert(0, f"epoch {epoch + 1}/{epochs}")
         if loop.length:
             done = min(1.0, (epoch + loop.batches / loop.length) / epochs)
             left = (1 - done) * epochs * loop.length * seconds / max(batches, 1)
             parts.insert(0, f"[{'#' * int(done * _WIDTH):-<{_WIDTH}}] {done:4.0%}")
-            parts.append(f"{as_clock(left)} left{' in this pass' if self._course.epochs is None else ''}")
+            parts.append(f"{as_clock(left)} left{' in this pass' if self._epoch_tracker.epochs is None else ''}")
         return f"{'  '.join(parts)}\n{self._machines() if self._machines else ''}".rstrip()
 
     def _show(self, line: str) -> None:

@@ -3,8 +3,8 @@
 import sys
 import time
 
-from potluck.data.loader import Table
-from potluck.data.loop_tracker import Pass, Watcher
+from potluck.data.loader import LoaderContext
+from potluck.data.loop_tracker import Callback, LoaderPass
 from potluck.distributed.process_group import at_clean_end
 from potluck.hardware.memory import peak_bytes
 from potluck.utils.errors import as_size
@@ -13,25 +13,25 @@ from potluck.utils.tables import as_table
 _HEADINGS = ("rank", "device", "share", "compute", "waiting", "sent", "peak memory")
 
 
-class Summary(Watcher):
+class SummaryTable(Callback):
     """Shown when `run.epochs` ends, so that the script has the last word; failing that, when the script ends."""
 
-    def __init__(self, table: Table, speaks: bool) -> None:
-        self._table = table
+    def __init__(self, context: LoaderContext, speaks: bool) -> None:
+        self._context = context
         self._speaks = speaks
-        self._usage = table.group.usage
-        self._began: dict[Pass, tuple[float, float, int]] = {}
+        self._stats = context.comm.stats
+        self._began: dict[LoaderPass, tuple[float, float, int]] = {}
         self._samples = 0
         self._spent = [0.0, 0.0, 0.0]
         self._has_news = False
-        at_clean_end(table.group, self.show)
+        at_clean_end(context.comm, self.show)
 
-    def pass_began(self, loop: Pass) -> None:
+    def on_pass_start(self, loop: LoaderPass) -> None:
         # Loops that overlap are timed once.
         if not any(other.has_trained for other in self._began):
             self._began[loop] = self._readings()
 
-    def pass_ended(self, loop: Pass) -> None:
+    def on_pass_end(self, loop: LoaderPass) -> None:
         began = self._began.pop(loop, None)
         if began is not None and loop.has_trained:
             self._began.clear()
@@ -41,16 +41,16 @@ class Summary(Watcher):
             ]
             self._has_news = True
 
-    def epochs_ended(self, finished: bool) -> None:
+    def on_train_end(self, finished: bool) -> None:
         if finished:
             self.show()
 
     def show(self) -> None:
         if not self._has_news:
             return
-        mine = [str(self._table.device), self._samples, *self._spent, peak_bytes(self._table.device)]
+        mine = [str(self._context.device), self._samples, *self._spent, peak_bytes(self._context.device)]
         self._samples, self._spent, self._has_news = 0, [0.0, 0.0, 0.0], False
-        ranks = self._table.group.meet_json("the closing table", mine)
+        ranks = self._context.comm.all_gather_json("the closing table", mine)
         total = sum(samples for _, samples, *_ in ranks) or 1
         rows = [_HEADINGS] + [
             (
@@ -68,4 +68,4 @@ class Summary(Watcher):
             sys.stderr.flush()
 
     def _readings(self) -> tuple[float, float, int]:
-        return time.perf_counter(), self._usage.waited, self._usage.sent
+        return time.perf_counter(), self._stats.waited, self._stats.sent

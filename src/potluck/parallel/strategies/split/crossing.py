@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from potluck.distributed import p2p
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.utils.errors import PotluckError
 
 
@@ -20,7 +20,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Route:
-    team: Group
+    model_parallel_group: Communicator
     home: int
     takers: list[int]
     shape: torch.Size
@@ -30,24 +30,26 @@ class Route:
 
     def carry(self, value: Tensor | None) -> Tensor:
         if value is not None:
-            for pending in [p2p.send(self.team, value, rank) for rank in self.takers]:
-                pending.wait()
+            for work in [p2p.send(self.model_parallel_group, value, rank) for rank in self.takers]:
+                work.wait()
             return value
         copy = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        p2p.receive(self.team, copy, self.home).wait()
+        p2p.receive(self.model_parallel_group, copy, self.home).wait()
         return copy
 
     def carry_back(self, gradient: Tensor | None) -> Tensor | None:
-        if self.team.rank != self.home:
+        if self.model_parallel_group.rank != self.home:
             is_some = gradient is not None and bool(gradient.any())
-            p2p.tell(self.team, bytes([is_some]), self.team.rank, [self.home])
+            p2p.broadcast_bytes(
+                self.model_parallel_group, bytes([is_some]), self.model_parallel_group.rank, [self.home]
+            )
             if gradient is not None and is_some:
-                p2p.send(self.team, gradient.to_dense(), self.home).wait()
+                p2p.send(self.model_parallel_group, gradient.to_dense(), self.home).wait()
             return None
         for rank in self.takers:
-            if p2p.tell(self.team, b"", rank)[0]:
+            if p2p.broadcast_bytes(self.model_parallel_group, b"", rank)[0]:
                 theirs = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-                p2p.receive(self.team, theirs, rank).wait()
+                p2p.receive(self.model_parallel_group, theirs, rank).wait()
                 gradient = theirs if gradient is None else theirs.add_(gradient)
         # Zeros, not None, so that a weight whose gradient is exactly zero is still updated, as in plain PyTorch.
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device) if gradient is None else gradient

@@ -9,25 +9,25 @@ from torch import Tensor, nn
 from potluck.hardware.placement import replace_values
 from potluck.utils import tree
 from potluck.utils.errors import PotluckError
-from potluck.utils.placeholder import StandIn, name_of, needs_no_values
+from potluck.utils.placeholder import PlaceholderTensor, name_of, needs_no_values
 
 # Optimizers such as Adagrad make their state when they are built.
 _HARMLESS = {"requires_grad_", "retains_grad", "register_post_accumulate_grad_hook", "zeros_like", "full_like"}
 
 
-class Absent(nn.Parameter):
+class RemoteParameter(nn.Parameter):
     whereabouts: str
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
-        if any(issubclass(kind, StandIn) for kind in types):
+        if any(issubclass(kind, PlaceholderTensor) for kind in types):
             return NotImplemented
         if name_of(func) == "grad" and _is_clipping_by_norm():
             raise PotluckError("torch's clip_grad_norm_ sees only this device's layers. Use run.clip_grad_norm_.")
         if needs_no_values(func) or name_of(func) in _HARMLESS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        absent = next(leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Absent))
+        absent = next(leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, RemoteParameter))
         raise PotluckError(
             f"{absent.whereabouts}, so this rank cannot take {name_of(func)} of it. Under split, use a weight inside "
             "the model's forward, and read the weights with run.state_dict(model)."
@@ -50,5 +50,5 @@ def send_away(parameter: Tensor, whereabouts: str, device: torch.device, dtype: 
     parameter.grad = None
     replace_values(parameter, torch.zeros((), dtype=dtype, device=device).expand(parameter.shape))
     if type(parameter) is nn.Parameter:
-        parameter.__class__ = Absent
+        parameter.__class__ = RemoteParameter
         parameter.whereabouts = whereabouts  # type: ignore[attr-defined]

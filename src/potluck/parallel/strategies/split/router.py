@@ -1,7 +1,7 @@
 """Runs a split model's own `forward` on every rank of a team, with each call computed on just one.
 
 A unit runs on the rank that holds it, and any other operation where its largest operand is. That rank tells the others
-what came out, and all go on with a `Remote` tensor. Values travel only when another rank needs them, and when the
+what came out, and all go on with a `RemoteTensor` tensor. Values travel only when another rank needs them, and when the
 model returns them.
 """
 
@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from potluck.distributed import p2p
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.parallel.strategies.split import outline
 from potluck.parallel.strategies.split.crossing import Crossing, Gate, Route
 from potluck.utils import tree, wire
 from potluck.utils.errors import PotluckError
-from potluck.utils.placeholder import StandIn, name_of, needs_no_values
+from potluck.utils.placeholder import PlaceholderTensor, name_of, needs_no_values
 from potluck.utils.tensor_bytes import dtype_name, dtype_named
 
 #: A result this wide, such as a vocabulary's logits, stays where it is even after the model has returned it.
@@ -31,7 +31,7 @@ _leaves = functools.partial(tree.leaves, whole=(Tensor,))
 _map_leaves = functools.partial(tree.map_leaves, whole=(Tensor,))
 
 
-class Remote(StandIn):
+class RemoteTensor(PlaceholderTensor):
     router: "Router"
     home: int
     #: The ranks that have its values; and those values, if this is one of them.
@@ -44,7 +44,7 @@ class Remote(StandIn):
 
     @classmethod
     def compute(cls, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        router = next(leaf.router for leaf in _leaves((args, kwargs)) if isinstance(leaf, Remote))
+        router = next(leaf.router for leaf in _leaves((args, kwargs)) if isinstance(leaf, RemoteTensor))
         return router.enter(f"{name_of(function)} of a split model's output", router.operate, function, args, kwargs)
 
 
@@ -61,13 +61,19 @@ class _WeightsInUse(TorchFunctionMode):
 
 
 class Router:
-    def __init__(self, group: Group, team: Group, device: torch.device, halves: list[torch.dtype | None]) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        model_parallel_group: Communicator,
+        device: torch.device,
+        halves: list[torch.dtype | None],
+    ) -> None:
         """`halves`: the dtype that each rank of the team autocasts to."""
         #: The rank in the team that holds each parameter, by its id.
         self.homes: dict[int, int] = {}
         self.gate = Gate()
-        self._group = group
-        self._team = team
+        self._comm = comm
+        self._model_parallel_group = model_parallel_group
         self._device = device
         self._halves = halves
         self._links: list[Tensor] | None = None
@@ -81,7 +87,7 @@ class Router:
         """A call from the script. What it returns is the same on all ranks."""
         if self.is_entered:
             return work(*arguments)
-        self._group.meet(label)
+        self._comm.all_gather_bytes(label)
         self._links = []
         try:
             with _WeightsInUse(self):
@@ -94,7 +100,7 @@ class Router:
         """A call that has no home of its own."""
         with self._unwatched():
             placed = [leaf for leaf in _leaves((args, kwargs)) if self._home_of(leaf) is not None]
-            if self._is_computing and any(isinstance(leaf, Remote) for leaf in placed):
+            if self._is_computing and any(isinstance(leaf, RemoteTensor) for leaf in placed):
                 raise PotluckError(
                     "a layer of a split model uses another layer's result that it was not given as an argument. "
                     "Pass it as a tensor, or in a tuple, list, dict or dataclass; or use --strategy shard."
@@ -119,19 +125,19 @@ class Router:
             args, kwargs = _map_leaves(self._enlist, (args, kwargs))
             given = _leaves((args, kwargs))
             for leaf in given:
-                if isinstance(leaf, Remote) and home not in leaf.holders:
+                if isinstance(leaf, RemoteTensor) and home not in leaf.holders:
                     self._bring(leaf, home)
             values: list[Tensor] = []
-            report = self._compute(function, args, kwargs, values) if home == self._team.rank else b""
-            shape, changed, generators = wire.decode(p2p.tell(self._team, report, home))
-            if generators is not None and home != self._team.rank:
+            report = self._compute(function, args, kwargs, values) if home == self._model_parallel_group.rank else b""
+            shape, changed, generators = wire.decode(p2p.broadcast_bytes(self._model_parallel_group, report, home))
+            if generators is not None and home != self._model_parallel_group.rank:
                 self._set_generators(*generators)
             for number, trains in changed:
                 given[number].home, given[number].holders, given[number].trains = home, {home}, trains
             return outline.rebuild(shape, given, lambda detail: self._result(detail, home, given, values))
 
     def _compute(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], values: list[Tensor]) -> bytes:
-        remotes = [number for number, leaf in enumerate(_leaves((args, kwargs))) if isinstance(leaf, Remote)]
+        remotes = [number for number, leaf in enumerate(_leaves((args, kwargs))) if isinstance(leaf, RemoteTensor)]
         args, kwargs = _map_leaves(_own, (args, kwargs))
         given, generators = _leaves((args, kwargs)), self._generators()
         before = [_version_of(given[number]) for number in remotes]
@@ -159,8 +165,8 @@ class Router:
 
     def _recompute(self, home: int, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Activation checkpointing calls a unit again in backward, on its own rank alone."""
-        remotes = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, Remote)]
-        if home != self._team.rank or any(home not in remote.holders for remote in remotes):
+        remotes = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, RemoteTensor)]
+        if home != self._model_parallel_group.rank or any(home not in remote.holders for remote in remotes):
             raise PotluckError(
                 "the model's activation checkpointing spans layers on different devices. "
                 "Turn it off, and use --activation-checkpointing, which works block by block."
@@ -171,25 +177,30 @@ class Router:
         number, same, shape, dtype, is_on_cpu, trains = detail
         if same is not None and list(given[same].shape) == shape:
             return given[same]
-        like = Remote.shaped(shape, dtype_named(dtype), torch.device("cpu") if is_on_cpu else self._device, trains)
+        like = RemoteTensor.shaped(
+            shape, dtype_named(dtype), torch.device("cpu") if is_on_cpu else self._device, trains
+        )
         return self._settle(like, home, values[number] if values else None)
 
-    def _settle(self, remote: Remote, home: int, value: Tensor | None) -> Remote:
+    def _settle(self, remote: RemoteTensor, home: int, value: Tensor | None) -> RemoteTensor:
         assert self._links is not None
         remote.router, remote.home, remote.holders, remote.own = self, home, {home}, value
         remote.trains, remote.links = remote.requires_grad, self._links
         return remote
 
     def _home_of(self, leaf: Any) -> int | None:
-        return leaf.home if isinstance(leaf, Remote) else self.homes.get(id(leaf))
+        return leaf.home if isinstance(leaf, RemoteTensor) else self.homes.get(id(leaf))
 
     def _enlist(self, leaf: Any) -> Any:
         """Make an operand's past part of this call's chain of links."""
         assert self._links is not None
         if id(leaf) in self.homes:
-            like, home = Remote.shaped(leaf.shape, leaf.dtype, self._device, leaf.requires_grad), self.homes[id(leaf)]
-            return self._settle(like, home, leaf if home == self._team.rank else None)
-        if isinstance(leaf, Remote):
+            like, home = (
+                RemoteTensor.shaped(leaf.shape, leaf.dtype, self._device, leaf.requires_grad),
+                self.homes[id(leaf)],
+            )
+            return self._settle(like, home, leaf if home == self._model_parallel_group.rank else None)
+        if isinstance(leaf, RemoteTensor):
             if leaf.grad_fn is not None:
                 raise PotluckError(
                     f"{leaf.grad_fn.name().removesuffix('Backward')}, an autograd function, is applied between the "
@@ -202,10 +213,10 @@ class Router:
             self._links.append(leaf)
         return leaf
 
-    def _bring(self, remote: Remote, taker: int) -> None:
-        if self._team.rank in (remote.home, taker):
+    def _bring(self, remote: RemoteTensor, taker: int) -> None:
+        if self._model_parallel_group.rank in (remote.home, taker):
             copy = self._cross(remote, [taker], keeps=False)
-            remote.own = copy if self._team.rank == taker else remote.own
+            remote.own = copy if self._model_parallel_group.rank == taker else remote.own
         # A copy that was made without its graph must not be used later with one.
         if torch.is_grad_enabled() or not remote.trains:
             remote.holders.add(taker)
@@ -214,19 +225,23 @@ class Router:
         if self._home_of(leaf) is None:
             return leaf
         remote = self._enlist(leaf)
-        return self._cross(remote, [rank for rank in range(self._team.size) if rank != remote.home], keeps=True)
+        return self._cross(
+            remote, [rank for rank in range(self._model_parallel_group.size) if rank != remote.home], keeps=True
+        )
 
     def _hand_out(self, leaf: Any) -> Any:
-        if isinstance(leaf, Remote) and leaf.dim() > 1 and max(leaf.shape[1:]) >= _WIDE:
+        if isinstance(leaf, RemoteTensor) and leaf.dim() > 1 and max(leaf.shape[1:]) >= _WIDE:
             # Autocast's results are widened, as under the other strategies.
             return self.call(leaf.home, Tensor.float, (leaf,), {}) if leaf.dtype in self._halves else leaf
         return self._to_all(leaf)
 
-    def _cross(self, remote: Remote, takers: list[int], keeps: bool) -> Tensor:
+    def _cross(self, remote: RemoteTensor, takers: list[int], keeps: bool) -> Tensor:
         assert self._links is not None
-        route = Route(self._team, remote.home, takers, remote.shape, remote.dtype, remote.device, self.gate)
-        value = remote.own if self._team.rank == remote.home else None
-        if isinstance(value, StandIn):
+        route = Route(
+            self._model_parallel_group, remote.home, takers, remote.shape, remote.dtype, remote.device, self.gate
+        )
+        value = remote.own if self._model_parallel_group.rank == remote.home else None
+        if isinstance(value, PlaceholderTensor):
             value = value.clone()
         if remote.trains and torch.is_grad_enabled():
             links = self._links or [torch.empty(0, device=self._device, requires_grad=True)]
@@ -235,7 +250,7 @@ class Router:
         else:
             copy = route.carry(value).detach()
         # Another kind of device may autocast to a dtype that this one's layers do not take.
-        is_foreign = copy.dtype in self._halves and copy.dtype != self._halves[self._team.rank]
+        is_foreign = copy.dtype in self._halves and copy.dtype != self._halves[self._model_parallel_group.rank]
         result: Tensor = copy.float() if is_foreign else copy
         return result
 
@@ -258,7 +273,7 @@ class Router:
 
 
 def _own(leaf: Any) -> Any:
-    return leaf.own if isinstance(leaf, Remote) else leaf
+    return leaf.own if isinstance(leaf, RemoteTensor) else leaf
 
 
 def _trains(tensor: Tensor) -> bool:
@@ -266,7 +281,7 @@ def _trains(tensor: Tensor) -> bool:
 
 
 def _version_of(tensor: Tensor) -> int:
-    return 0 if isinstance(tensor, StandIn) or tensor.is_inference() else tensor._version
+    return 0 if isinstance(tensor, PlaceholderTensor) or tensor.is_inference() else tensor._version
 
 
 def _is_in_backward() -> bool:

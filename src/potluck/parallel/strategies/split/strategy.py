@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from potluck.distributed import p2p
-from potluck.distributed.communicator import Group
+from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
-from potluck.parallel.strategies.base import Wishes
-from potluck.parallel.strategies.model_parallel import Divided
+from potluck.parallel.strategies.base import PrepareOptions
+from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
 from potluck.parallel.strategies.split import stages
 from potluck.parallel.strategies.split.remote_parameter import send_away
 from potluck.parallel.strategies.split.router import Router
@@ -24,12 +24,12 @@ from potluck.utils.errors import Notes, PotluckError
 from potluck.utils.patching import ForwardPatch
 
 
-class Split(Divided):
+class SplitStrategy(ModelParallelStrategy):
     name = "split"
 
     def __init__(
         self,
-        group: Group,
+        comm: Communicator,
         device: torch.device,
         replicas: int,
         capacities: Sequence[float],
@@ -37,29 +37,31 @@ class Split(Divided):
         notes: Notes,
     ) -> None:
         """`capacities` and `halves`: each rank's memory, and the dtype that it autocasts to."""
-        super().__init__(group, device, replicas)
-        width = group.lane_width = self.team.size
-        self.peers, self.loss_factor = self.twins, float(self.team.rank == 0)
+        super().__init__(comm, device, replicas)
+        width = comm.ranks_per_share = self.model_parallel_group.size
+        self.data_parallel_group, self.loss_factor = self.replica_group, float(self.model_parallel_group.rank == 0)
         self._capacities = [min(capacities[stage::width]) for stage in range(width)]
         self._notes = notes
-        self._router = Router(group, self.team, device, list(halves[group.lane * width :][:width]))
+        self._router = Router(
+            comm, self.model_parallel_group, device, list(halves[comm.data_parallel_rank * width :][:width])
+        )
         #: Every rank has each buffer, but only its unit's rank keeps it up to date.
         self._buffer_homes = WeakIdKeyDictionary()
         self._is_reading = False
 
-    def place(self, model: nn.Module, wishes: Wishes) -> dict[int, Tensor]:
-        devices = self._choose_devices(model, wishes)
-        cut = stages.cut_model(model, wishes.placement or ())
-        placement.move_buffers(model, self.device, wishes.dtype)
+    def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
+        devices = self._choose_devices(model, options)
+        cut = stages.cut_model(model, options.placement or ())
+        placement.move_buffers(model, self.device, options.dtype)
         memory.count_as_on_device(model.buffers())
         for name, unit in cut.units.items():
             home = devices[name]
             for parameter in [p for p in stages.parameters_of(unit) if not self.divides(p)]:
-                if home == self.team.rank:
-                    placement.move_parameters([parameter], self.device, wishes.dtype)
+                if home == self.model_parallel_group.rank:
+                    placement.move_parameters([parameter], self.device, options.dtype)
                     memory.count_as_on_device([parameter])
                 else:
-                    send_away(parameter, f"{name} is on device {home}", self.device, wishes.dtype)
+                    send_away(parameter, f"{name} is on device {home}", self.device, options.dtype)
                 self._router.homes[id(parameter)] = home
             if isinstance(unit, nn.Module):
                 _Routed(unit, self._router, home)
@@ -71,15 +73,17 @@ class Split(Divided):
             _Entrance(module, self._router)
         return {}
 
-    def _choose_devices(self, model: nn.Module, wishes: Wishes) -> dict[str, int]:
-        if wishes.placement is not None:
-            devices, notes = stages.by_hand(model, wishes.placement, self.team.size)
-            if any(theirs != devices for theirs in self.group.meet_json("run.prepare's placement", devices)):
+    def _choose_devices(self, model: nn.Module, options: PrepareOptions) -> dict[str, int]:
+        if options.placement is not None:
+            devices, notes = stages.by_hand(model, options.placement, self.model_parallel_group.size)
+            if any(theirs != devices for theirs in self.comm.all_gather_json("run.prepare's placement", devices)):
                 raise PotluckError("the ranks were given different placements. Pass the same one on all of them.")
         else:
-            activations = wishes.activations() if self.group.rank == 0 else {}
-            activations = json.loads(self.group.share("splitting a model", json.dumps(activations).encode()))
-            devices = stages.balance(model, self._capacities, activations, wishes.dtype.itemsize if wishes.dtype else 0)
+            activations = options.activations() if self.comm.rank == 0 else {}
+            activations = json.loads(self.comm.broadcast_bytes("splitting a model", json.dumps(activations).encode()))
+            devices = stages.balance(
+                model, self._capacities, activations, options.dtype.itemsize if options.dtype else 0
+            )
             notes = []
         runs = [(device, list(names)) for device, names in itertools.groupby(devices, devices.__getitem__)]
         spans = (f"{' to '.join(dict.fromkeys([names[0], names[-1]]))} on device {device}" for device, names in runs)
@@ -96,9 +100,9 @@ class Split(Divided):
         finally:
             self._router.gate.is_open = False
 
-    def rebind(self, optimizer: Optimizer) -> None:
-        super().rebind(optimizer)
-        for parameter in [p for p in optimizer.state if self._home_of(p) not in (None, self.team.rank)]:
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
+        super().setup_optimizer(optimizer)
+        for parameter in [p for p in optimizer.state if self._home_of(p) not in (None, self.model_parallel_group.rank)]:
             del optimizer.state[parameter]
         placement.move_state(optimizer)
 
@@ -113,28 +117,30 @@ class Split(Divided):
         return self._home_of(tensor) is not None
 
     def piece(self, like: Tensor, whole: Tensor) -> Tensor | None:
-        return whole if self._home_of(like) == self.team.rank else None
+        return whole if self._home_of(like) == self.model_parallel_group.rank else None
 
-    def dressed(self, like: Tensor, piece: Tensor) -> Tensor:
+    def as_parameter_like(self, like: Tensor, piece: Tensor) -> Tensor:
         return piece.to(self.device)
 
     def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
         whole, home = torch.empty(like.shape, dtype=like.dtype, device="cpu"), self._home_of(like)
         assert home is not None
-        if piece is not None and home == self.team.rank:
+        if piece is not None and home == self.model_parallel_group.rank:
             whole.copy_(piece.detach())
-        self.team.broadcast(whole.view(-1).view(torch.uint8), home).wait()
+        self.model_parallel_group.broadcast(whole.view(-1).view(torch.uint8), home).wait()
         return whole
 
     def join_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         home = self._router.homes[id(parameter)]
-        if home == 0 or self.team.rank not in (0, home):
+        if home == 0 or self.model_parallel_group.rank not in (0, home):
             return state
-        whole: dict[str, Any] = wire.decode(p2p.tell(self.team, wire.encode(state), home, [0]))
+        whole: dict[str, Any] = wire.decode(
+            p2p.broadcast_bytes(self.model_parallel_group, wire.encode(state), home, [0])
+        )
         return whole
 
-    def own_state(self, parameter: Tensor, whole: dict[str, Any], on_host: bool) -> dict[str, Any] | None:
-        return whole if self._home_of(parameter) in (None, self.team.rank) else None
+    def local_state(self, parameter: Tensor, whole: dict[str, Any], on_cpu: bool) -> dict[str, Any] | None:
+        return whole if self._home_of(parameter) in (None, self.model_parallel_group.rank) else None
 
     def _home_of(self, tensor: Tensor) -> int | None:
         home = self._router.homes.get(id(tensor))
@@ -170,14 +176,14 @@ class _Entrance(ForwardPatch):
 
 
 class _RefusesStateDict:
-    def __init__(self, layout: Split) -> None:
-        self._layout = layout
+    def __init__(self, strategy: SplitStrategy) -> None:
+        self._strategy = strategy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise PotluckError("a split model cannot be copied or pickled. Copy it before run.prepare, or use run.save.")
 
     def __call__(self, *_: Any) -> None:
-        if not self._layout._is_reading:
+        if not self._strategy._is_reading:
             raise PotluckError(
                 "model.state_dict() would hold only this device's layers. Call run.state_dict(model) on all ranks; "
                 "save_pretrained takes it as state_dict=."

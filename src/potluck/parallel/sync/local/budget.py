@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from potluck.parallel.sync.local.codecs import DENSE_BITS, Codec, Dense, LowRank, Sparse, Whole
-from potluck.parallel.sync.local.stacks import Stack
+from potluck.parallel.sync.local.stacks import WeightStack
 
 _MOST_BITS = 8.0
 #: A stack this small goes without loss when there is room.
@@ -14,7 +14,7 @@ _FEW_VALUES = 1 << 16
 class Budget:
     """With room for it every value is sent. Otherwise all matrices get the same rank, which favours the small ones."""
 
-    def __init__(self, stacks: Sequence[Stack]) -> None:
+    def __init__(self, stacks: Sequence[WeightStack]) -> None:
         self.values = sum(stack.shape.numel() for stack in stacks)
         self._vector_bits = sum(DENSE_BITS * stack.shape.numel() for stack in stacks if stack.kind == "vectors")
         self._bits_a_rank = sum(_of_rank(s, 2, 0).encoded_bits(s.shape) / 2 for s in stacks if s.kind != "vectors")
@@ -23,7 +23,7 @@ class Budget:
         """For all stacks at that rank, or for every value if that is less."""
         return min(self._vector_bits + rank * self._bits_a_rank, DENSE_BITS * self.values)
 
-    def codec_for(self, stack: Stack, bits: float, most_rank: int, turn: int) -> Codec:
+    def codec_for(self, stack: WeightStack, bits: float, most_rank: int, turn: int) -> Codec:
         """`bits` is for all stacks together."""
         each = bits / self.values
         if each >= 32 and stack.shape.numel() <= _FEW_VALUES:
@@ -37,5 +37,5 @@ class Budget:
         return _of_rank(stack, min(rank, most_rank, *stack.shape[1:]), turn)
 
 
-def _of_rank(stack: Stack, rank: int, seed: int) -> Codec:
+def _of_rank(stack: WeightStack, rank: int, seed: int) -> Codec:
     return Sparse(rank, math.ceil(rank / 2), seed) if stack.kind == "table" else LowRank(rank, seed)

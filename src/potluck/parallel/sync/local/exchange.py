@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from potluck.distributed.bulk import BulkChannel
-from potluck.distributed.communicator import Group, Pending
-from potluck.hardware.memory import on_the_host
+from potluck.distributed.communicator import Communicator, Work
+from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.balancing.forecast import ROUND_STEPS
 from potluck.parallel.sync.local import merging
 from potluck.parallel.sync.local.budget import Budget
 from potluck.parallel.sync.local.codecs import Codec
 from potluck.parallel.sync.local.merging import Change, Reply
-from potluck.parallel.sync.local.stacks import Stack
+from potluck.parallel.sync.local.stacks import WeightStack
 from potluck.utils import wire
 from potluck.utils.errors import PeerLostError, PotluckError
 
@@ -42,10 +42,10 @@ _CPU_SECONDS = 1.5e-8
 _BUSY_CPU_RANK, _BUSY_CPU_BITS = 32, 2e6
 
 
-class Exchange:
-    def __init__(self, group: Group, rate: float) -> None:
-        """Nothing else may use `group`. `rate` is in bytes a second between the host and each member."""
-        self.stacks: list[Stack] = []
+class DeltaExchange:
+    def __init__(self, comm: Communicator, rate: float) -> None:
+        """Nothing else may use `comm`. `rate` is in bytes a second between the host and each member."""
+        self.stacks: list[WeightStack] = []
         #: This rank's samples a step, lately.
         self.samples = 0.0
         #: Stacks merged so far.
@@ -56,8 +56,8 @@ class Exchange:
         self.turn_seconds = 0.0
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._inbox: deque[tuple[int, Any]] = deque()
-        self.channel = BulkChannel(group, rate, functools.partial(_deliver, self._inbox, self._events))
-        self._group = group
+        self.channel = BulkChannel(comm, rate, functools.partial(_deliver, self._inbox, self._events))
+        self._comm = comm
         self._worker = ThreadPoolExecutor(1, "potluck-coding")
         self._budget = Budget([])
         self._idle: deque[int] = deque()
@@ -91,7 +91,7 @@ class Exchange:
     def seconds_for(self, bits_a_value: float) -> float:
         return bits_a_value * self._budget.values / 8 / self.channel.rate
 
-    def add(self, stacks: list[Stack]) -> None:
+    def add(self, stacks: list[WeightStack]) -> None:
         self._idle.extend(range(len(self.stacks), len(self.stacks) + len(stacks)))
         self.stacks += stacks
         self._budget = Budget(self.stacks)
@@ -105,7 +105,7 @@ class Exchange:
 
     def send_next(self, seconds: float) -> bool:
         """On a member: start the turn of the stack that has waited longest. The link has `seconds` for all stacks."""
-        if self._group.rank == 0 or not self._idle:
+        if self._comm.rank == 0 or not self._idle:
             return False
         index = self._idle.popleft()
         self._began[index] = time.perf_counter()
@@ -115,7 +115,7 @@ class Exchange:
             self._sent[index] = change = merging.encode(stack.change(), codec)
             self.channel.send(wire.encode([index, change, samples, seconds]))
 
-        with self._group.usage.spent_coding():
+        with self._comm.stats.spent_coding():
             self._run(index, send)
         return True
 
@@ -144,7 +144,7 @@ class Exchange:
         self._is_flushing = True
         while self.send_next(seconds):
             pass
-        if self._group.rank == 0:
+        if self._comm.rank == 0:
             self._wait_until(lambda: not self._talking)
         self.stop()
         self.drain()
@@ -169,7 +169,7 @@ class Exchange:
         return codec
 
     def _handle(self, *events: Callable[[], object]) -> None:
-        with self._group.usage.spent_coding(), on_the_host():
+        with self._comm.stats.spent_coding(), in_cpu_memory():
             for event in events:
                 event()
             while self._inbox:
@@ -185,7 +185,7 @@ class Exchange:
             self._loss = message
         elif isinstance(message, Exception):
             raise PotluckError(f"rank {peer}'s changes cannot be read ({message}). Run the same Potluck everywhere.")
-        elif self._group.rank == 0:
+        elif self._comm.rank == 0:
             self._received[message[0]][peer] = message[1:]
             self._answer_if_complete(message[0])
         else:
@@ -200,10 +200,10 @@ class Exchange:
             return
         received = self._received.pop(index)
         changes, samples, seconds = zip(*(received[peer] for peer in self.channel.peers), strict=True)
-        stack, codec, everyones = self.stacks[index], self._codec_for(index, min(seconds)), [self.samples, *samples]
+        stack, codec, all_values = self.stacks[index], self._codec_for(index, min(seconds)), [self.samples, *samples]
 
         def answer() -> Tensor:
-            reply, update = merging.answer(stack, codec, [Change(*change) for change in changes], everyones)
+            reply, update = merging.answer(stack, codec, [Change(*change) for change in changes], all_values)
             self.channel.send(wire.encode([index, *reply]))
             return update
 
@@ -218,7 +218,7 @@ class Exchange:
 
         def timed() -> Tensor | None:
             started = time.perf_counter()
-            with torch.no_grad(), torch.autocast(stack.agreed.device.type, enabled=False), on_the_host():
+            with torch.no_grad(), torch.autocast(stack.agreed.device.type, enabled=False), in_cpu_memory():
                 update = work()
             self._note_cost((index, merges), started, _BACKGROUND_USE if in_a_thread else _CODING_USE)
             return update
@@ -229,7 +229,7 @@ class Exchange:
                 started = time.perf_counter()
                 stack.add_to_weights(update)
                 self._note_cost(index, started, _CODING_USE)
-                self._idle.extend([index] if self._group.rank else [])
+                self._idle.extend([index] if self._comm.rank else [])
                 self.merges += 1
 
         self._jobs, self._staged = self._jobs + 1, self._staged + staged
@@ -251,7 +251,7 @@ class Exchange:
         self._handle()
         while not is_done():
             events: list[Callable[[], object]] = []
-            Pending(SimpleNamespace(wait=wait), self._group.usage).wait()
+            Work(SimpleNamespace(wait=wait), self._comm.stats).wait()
             self._handle(*events)
 
 

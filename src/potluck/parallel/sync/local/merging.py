@@ -12,7 +12,7 @@ from torch import Tensor
 
 from potluck.hardware.transfer import move_together
 from potluck.parallel.sync.local.codecs import CODECS, Codec, Payload
-from potluck.parallel.sync.local.stacks import Stack
+from potluck.parallel.sync.local.stacks import WeightStack
 from potluck.utils.errors import PotluckError
 
 #: Above this, a merge overshoots too far in directions on which the ranks agree.
@@ -40,7 +40,7 @@ class Change(NamedTuple):
     settings: Sequence[Any]
     payload: Payload
 
-    def decode(self, stack: Stack, scale: float) -> Tensor:
+    def decode(self, stack: WeightStack, scale: float) -> Tensor:
         codec: Codec = CODECS[self.codec](*self.settings)
         values = codec.decode(move_together(self.payload, stack.agreed.device), stack.agreed, scale)
         if values.shape != stack.shape:
@@ -60,7 +60,7 @@ class Reply(NamedTuple):
     own_factor: float
 
 
-def answer(stack: Stack, codec: Codec, members: list[Change], samples: list[float]) -> tuple[Reply, Tensor]:
+def answer(stack: WeightStack, codec: Codec, members: list[Change], samples: list[float]) -> tuple[Reply, Tensor]:
     """On the host, whose samples come first."""
     own, *theirs = merge_factors(samples, stack.is_adaptive)
     if len(members) == 1:
@@ -78,12 +78,12 @@ def answer(stack: Stack, codec: Codec, members: list[Change], samples: list[floa
     return Reply(merged, own, 0.0), received.add_(total, alpha=1 - 1 / own)
 
 
-def accept(stack: Stack, sent: Change, reply: Reply) -> Tensor:
+def accept(stack: WeightStack, sent: Change, reply: Reply) -> Tensor:
     """On a member."""
     return _merge(stack, sent, reply.own_factor, reply.change, reply.factor)
 
 
-def _merge(stack: Stack, mine: Change, my_factor: float, theirs: Change, their_factor: float) -> Tensor:
+def _merge(stack: WeightStack, mine: Change, my_factor: float, theirs: Change, their_factor: float) -> Tensor:
     # Multiplied and added apart: a fused operation rounds differently on different devices.
     total, own = theirs.decode(stack, their_factor), mine.decode(stack, my_factor or 1.0)
     if my_factor:

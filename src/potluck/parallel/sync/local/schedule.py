@@ -15,7 +15,7 @@ _LEAST_ROUND_STEPS, _MOST_ROUND_STEPS = 2, 64
 _LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
 _SMOOTHING, _FIRST_STEPS = 0.1, 3
 #: Short steps share a meeting, which costs each rank up to a millisecond. A card holds this many steps' reports.
-_MEETING_SECONDS, _MOST_STEPS_A_MEETING, _SINGLE_STEPS = 0.35, 6, 120
+_EXCHANGE_SECONDS, _MOST_STEPS_PER_EXCHANGE, _SINGLE_STEPS = 0.35, 6, 120
 
 
 class Report(NamedTuple):
@@ -30,7 +30,7 @@ class Report(NamedTuple):
     is_ready_to_stop: bool
 
 
-class Cadence:
+class SyncSchedule:
     def __init__(self, link: LinkSpeed) -> None:
         #: The slowest rank's seconds a step; 0 until it is known.
         self.step = 0.0
@@ -58,11 +58,11 @@ class Cadence:
         for_link = min(for_link, ROUND_STEPS * self.step)
         return max(_LEAST_ROUND_STEPS * self.step, for_link, for_coding, 6 * self._delay)
 
-    def steps_a_meeting(self, steps: int) -> int:
+    def steps_per_exchange(self, steps: int) -> int:
         """One at first, when shares and `auto` need each step's timings soon."""
         if steps < _SINGLE_STEPS or not self.step:
             return 1
-        return min(max(int(_MEETING_SECONDS / self.step), 1), _MOST_STEPS_A_MEETING)
+        return min(max(int(_EXCHANGE_SECONDS / self.step), 1), _MOST_STEPS_PER_EXCHANGE)
 
     def lead(self, steps: int) -> int:
         """Steps until a step's meeting is waited for. Few at first, when shares and `auto` need the timings."""

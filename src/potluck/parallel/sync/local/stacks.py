@@ -18,7 +18,7 @@ _MANY_ROWS = 1024
 _TILE = 1 << 17
 
 
-class Trained(NamedTuple):
+class TrainedWeight(NamedTuple):
     parameter: Tensor
     is_embedding: bool
     #: Its optimizer divides by the gradient's size, as Adam does.
@@ -62,7 +62,7 @@ def _most_values(total: int) -> int:
     return min(max(total // _STACKS, 1 << 18), MOST_VALUES)
 
 
-def stacks_of(weights: Sequence[Trained]) -> list["Stack"]:
+def stacks_of(weights: Sequence[TrainedWeight]) -> list["WeightStack"]:
     """Call it while the weights are the same on all ranks."""
     alike = defaultdict[tuple[object, ...], list[_Block]](list)
     for parameter, is_embedding, is_adaptive in [trained for trained in weights if trained.parameter.numel()]:
@@ -81,11 +81,11 @@ def stacks_of(weights: Sequence[Trained]) -> list["Stack"]:
                 parts.append([])
                 filled = block.view().numel()
             parts[-1].append(block)
-        stacks += [Stack(part, str(key[0]), bool(key[1])) for part in parts]
+        stacks += [WeightStack(part, str(key[0]), bool(key[1])) for part in parts]
     return stacks
 
 
-class Stack:
+class WeightStack:
     """What has not been sent stays in the weights, and so in the next change: that is the error feedback."""
 
     def __init__(self, blocks: list[_Block], kind: str, is_adaptive: bool) -> None:
