@@ -1,9 +1,10 @@
 """Sets up a virtual environment in this checkout, on any OS, and runs something in it.
 
 python dev.py demo [--pool]          in .venv-demo
-python dev.py test [PYTEST ARGS]     in .venv-dev
+python dev.py test [PYTEST ARGS]     in .venv-dev: all tests
+python dev.py test --quick           those in tests/quick, for every edit
 python dev.py test --gpu             the tests on real GPUs: in this Python if it has torch and pytest
-python dev.py lint                   in .venv-dev: ruff on everything, mypy on src
+python dev.py lint                   in .venv-dev: ruff on everything, import-linter and mypy on src
 
 The tests on XLA have a script of their own, tests/xla/run.sh.
 """
@@ -41,14 +42,18 @@ def environment(name: str, requirement: str) -> Path:
     return python
 
 
+def test_workers() -> int:
+    """Most tests start two or three processes of their own."""
+    return min(max((os.cpu_count() or 2) // 2, 2), 8)
+
+
 def test_gpus(arguments: list[str]) -> None:
     """A build of torch that sees the GPU is often installed by hand, so this Python's comes first."""
     needs = ("torch", "pytest", "xdist", "pytest_timeout", "hypothesis", "typer", "websockets", "cryptography")
     python = sys.executable if all(map(importlib.util.find_spec, needs)) else environment(".venv-dev", ".[dev]")
     if subprocess.call([python, "-c", "import sys, torch; sys.exit(not torch.accelerator.is_available())"]):
         sys.exit(f"The torch in {python} sees no GPU, so there is nothing to test. `potluck doctor` says why.")
-    workers = min(max((os.cpu_count() or 2) // 2, 2), 8)
-    call(python, "-m", "pytest", "-q", "-n", workers, "-m", "gpu", "tests/test_gpu.py", *arguments)
+    call(python, "-m", "pytest", "-q", "-n", test_workers(), "-m", "gpu", "tests/slow/hardware/test_gpu.py", *arguments)
 
 
 def main() -> None:
@@ -60,7 +65,8 @@ def main() -> None:
     elif task == "test" and "--gpu" in arguments:
         test_gpus([argument for argument in arguments if argument != "--gpu"])
     elif task == "test":
-        call(environment(".venv-dev", ".[dev]"), "-m", "pytest", "-q", "-n", "2", *arguments)
+        arguments = ["tests/quick" if argument == "--quick" else argument for argument in arguments]
+        call(environment(".venv-dev", ".[dev]"), "-m", "pytest", "-q", "-n", test_workers(), *arguments)
     elif task == "lint":
         python = environment(".venv-dev", ".[dev]")
         call(python, "-m", "ruff", "check", ".")

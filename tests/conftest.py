@@ -1,19 +1,36 @@
+import contextlib
+import os
+import sys
+
 import hypothesis
 import pytest
 import torch
+from fork_client import FOLDER
 
 pytest.register_assert_rewrite("support")
 
-from support.processes import Shell  # noqa: E402
+from support.processes import Shell, fork_servers  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """xdist's workers inherit the variable. Set it to nothing, and every process starts afresh."""
+    if sys.platform == "linux" and FOLDER not in os.environ:
+        servers = contextlib.ExitStack()
+        os.environ[FOLDER] = servers.enter_context(fork_servers())
+        config.add_cleanup(servers.close)
+
+
 @pytest.fixture
-def shell(tmp_path):
+def shell(tmp_path, request):
     with Shell(tmp_path) as shell:
+        if request.node.get_closest_marker("fresh"):
+            shell.starts_fresh()
+        if marker := request.node.get_closest_marker("preloads"):
+            shell.preloads(*marker.args)
         yield shell
 
 

@@ -165,7 +165,7 @@ def learning(strategy, sync):
     x = samples(61).tensors[0]
     data = DataLoader(list(zip(x, x[:, :2] - x[:, 2:], strict=True)), 8, shuffle=True)
     trainer.fit(Net(), data, DataLoader(data.dataset, 16))
-    return trainer.strategy._runtime.reducer._method, *outcome(trainer)
+    return trainer.strategy._runtime.reducer.method.name, *outcome(trainer)
 
 
 LIKE_ONE_PROCESS = [

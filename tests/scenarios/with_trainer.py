@@ -124,7 +124,7 @@ def learning(Trainer, sync):
     args = arguments(optim="adamw_torch", learning_rate=0.02, num_train_epochs=6, gradient_accumulation_steps=2)
     trainer = Trainer(classifier(), args, train_dataset=labelled(61))
     trainer.train()
-    method = trainer.accelerator._runtime.reducer._method
+    method = trainer.accelerator._runtime.reducer.method.name
     return method, trainer.evaluate(labelled(30))["eval_loss"], trainer.model.state_dict()
 
 

@@ -1,8 +1,9 @@
 """Has a pool lose a machine and gain another, for scripts whose loop is another library's."""
 
 import os
-import signal
 import time
+
+from fork_client import kill_this_machine
 
 from potluck.config.process_info import find_process_info
 from potluck.distributed import launcher_client
@@ -18,7 +19,7 @@ def after_step(step):
     if place.generation == 0 and place.rank == 1 and step == 3:
         # What it has sent needs a moment to leave the launcher.
         time.sleep(0.3)
-        os.killpg(0, signal.SIGKILL)
+        kill_this_machine()
     while place.world_size == 1 and step >= 5 and not launcher_client.messages.get("regroup"):
         time.sleep(0.05)
 

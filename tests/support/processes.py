@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import signal
 import socket
@@ -14,6 +15,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fork_client import FOLDER, LIBRARIES
+from fork_server import PRELOADED
 
 TESTS = Path(__file__).parent.parent
 EXAMPLES = TESTS.parent / "examples"
@@ -22,19 +25,35 @@ EXAMPLES = TESTS.parent / "examples"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
+def environment(hides_gpus=True):
+    paths = os.pathsep.join(map(str, [TESTS, TESTS / "support" / "startup", TESTS.parent / "src"]))
+    # Idle OpenMP threads spin, which starves the other tests' processes.
+    own = {"PYTHONPATH": paths, "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "PASSIVE"}
+    return {**os.environ, **own, **({"CUDA_VISIBLE_DEVICES": "-1"} if hides_gpus else {})}
+
+
+@contextlib.contextmanager
+def fork_servers():
+    """The folder of their sockets. Each server imports its libraries only when it is first needed."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
+        for libraries, parity in itertools.product(PRELOADED, (0, 1)):
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+                listener.bind(f"{folder}/{libraries}-{parity}")
+                listener.listen()
+                code = f"import fork_server; exec(*fork_server.serve({listener.fileno()}, {libraries!r}))"
+                streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "pass_fds": [listener.fileno()]}
+                command = [sys.executable, "-P", "-c", code]
+                servers.enter_context(subprocess.Popen(command, env=environment(), start_new_session=True, **streams))
+        yield folder
+
+
 class Process:
     def __init__(self, command, cwd, env, hides_gpus=True):
         self._logs = [tempfile.NamedTemporaryFile(dir=cwd, prefix=".log-", delete=False) for _ in range(2)]  # noqa: SIM115
-        paths = os.pathsep.join(map(str, [TESTS, TESTS / "support" / "startup", TESTS.parent / "src"]))
-        quiet = {"PYTHONPATH": paths, "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": ""}
-        if hides_gpus:
-            quiet["CUDA_VISIBLE_DEVICES"] = "-1"
-        # Idle OpenMP threads spin, which starves the other tests' processes.
-        quiet["OMP_WAIT_POLICY"] = "PASSIVE"
         self.popen = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
-            env={**os.environ, **quiet, **(env or {})},
+            env={**environment(hides_gpus), **(env or {})},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             stdout=self._logs[0],
@@ -99,6 +118,15 @@ class Shell:
     def __exit__(self, *_):
         for process in self._started:
             process.kill()
+
+    def starts_fresh(self):
+        """For tests of starting and ending themselves: no process is a fork of a server."""
+        self.env[FOLDER] = ""
+        return self
+
+    def preloads(self, libraries):
+        self.env[LIBRARIES] = libraries
+        return self
 
     def elsewhere(self, name):
         """Another machine: it has a folder of its own, and its processes end with this shell's."""

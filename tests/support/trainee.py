@@ -6,11 +6,11 @@ It keeps the number of ranks in the file `size`.
 
 import json
 import os
-import signal
 import time
 from pathlib import Path
 
 import torch
+from fork_client import kill_this_machine
 from scenarios.parts import mlp, samples, sgd, squared_error
 from torch.utils.data import DataLoader
 
@@ -43,7 +43,7 @@ def main():
             Path("crashed").touch()
             # Its gradient has been sent, and needs a moment to leave the launcher.
             time.sleep(0.3)
-            os.killpg(0, signal.SIGKILL)
+            kill_this_machine()
 
     def after_step(numbers):
         if run.is_main:

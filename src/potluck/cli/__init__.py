@@ -10,8 +10,9 @@ from potluck.cli.check.command import check
 from potluck.cli.demo.command import demo
 from potluck.cli.doctor.command import doctor
 from potluck.cli.plan.command import plan
-from potluck.launcher.supervisor import RunStoppedError
-from potluck.utils.errors import PotluckError, say
+from potluck.launcher.failures import RunStoppedError
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
 from potluck.utils.version import VERSION
 
 # Whatever follows the script belongs to the script.

@@ -7,7 +7,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from potluck.launcher.supervisor import RunStoppedError
+from potluck.launcher.failures import RunStoppedError, logging_failure
+from potluck.utils import log
 
 _T = TypeVar("_T")
 
@@ -31,6 +32,10 @@ LogTo = Annotated[str | None, typer.Option(metavar="T", help="For run.log: FILE.
 Progress = Annotated[bool | None, typer.Option(help="Show a progress bar and a closing table.", show_default=False)]
 Memory = Annotated[str | None, typer.Option(metavar="2GiB", help="Cap the devices' memory; 4GiB,2GiB gives one each.")]
 Speeds = Annotated[str | None, typer.Option(metavar="1,0.3", help="Slow each device to this part of its speed.")]
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", callback=log.set_verbose, help="Show dials, changes of members and sync decisions."),
+]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for a relay or host to be up.")]
 
 
@@ -55,6 +60,7 @@ def run(work: Callable[[], Awaitable[_T]]) -> _T:
         return await work()
 
     try:
-        return asyncio.run(until_signalled())
+        with logging_failure():
+            return asyncio.run(until_signalled())
     except asyncio.CancelledError:
         raise RunStoppedError.by(received[-1]) from None

@@ -9,7 +9,8 @@ from potluck.config import settings, toml_file
 from potluck.hardware import tpu
 from potluck.hardware.diagnosis.facts import Facts
 from potluck.hardware.diagnosis.rules import diagnose
-from potluck.utils.errors import SettingError, say
+from potluck.utils.errors import SettingError
+from potluck.utils.log import say
 from potluck.utils.tables import as_table
 
 

@@ -39,6 +39,7 @@ def host(
     progress: common.Progress = None,
     memory: common.Memory = None,
     speeds: common.Speeds = None,
+    verbose: common.Verbose = False,
 ) -> None:
     """Start a pool of machines, as rank 0."""
     from potluck.launcher.hosting import host_pool, plan_endpoint

@@ -6,7 +6,7 @@ import typer
 from potluck.cli import common
 from potluck.launcher.job import plan_job
 
-_FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--help", "-h")
+_FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--verbose", "--help", "-h")
 
 
 def join(
@@ -23,6 +23,7 @@ def join(
     memory: common.Memory = None,
     speeds: common.Speeds = None,
     precision: Annotated[str | None, typer.Option(metavar="P", help="For this machine. Default: the host's.")] = None,
+    verbose: common.Verbose = False,
 ) -> None:
     """Add this machine to a pool. It only dials out."""
     from potluck.launcher import fetch, pooled

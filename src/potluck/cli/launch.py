@@ -50,6 +50,7 @@ def launch(
     node_rank: Annotated[int | None, typer.Option(min=0, metavar="I", help="This one's number, from 0.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
     wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for node 0.")] = 20,
+    verbose: common.Verbose = False,
     module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT is a module, as in python -m.")] = False,
     num_processes: Annotated[int | None, _accelerates("num_processes", "N", "Ranks on all machines together.")] = None,
     mixed_precision: Annotated[str | None, _accelerates("mixed_precision", "P", "no, fp16 or bf16.")] = None,

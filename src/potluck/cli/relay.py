@@ -5,10 +5,13 @@ import typer
 
 from potluck.cli import common
 from potluck.distributed.pool.invite import split_address, url_of
-from potluck.launcher.supervisor import RunFailedError
+from potluck.launcher.failures import RunFailedError
 
 
-def relay(listen: Annotated[str, typer.Option(metavar="ADDR:PORT", help="Take connections here.")]) -> None:
+def relay(
+    listen: Annotated[str, typer.Option(metavar="ADDR:PORT", help="Take connections here.")],
+    verbose: common.Verbose = False,
+) -> None:
     """Forward encrypted bytes between machines that cannot accept connections."""
     from potluck.distributed.pool import sockets
     from potluck.distributed.pool.relay import Relay

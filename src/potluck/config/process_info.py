@@ -1,12 +1,12 @@
 """Where a process stands in a run: told by `potluck launch`, by torchrun, by SLURM, or alone."""
 
 import json
-import multiprocessing
 import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from potluck.config import slurm
+from potluck.utils.compat import python_compat
 from potluck.utils.errors import PotluckError
 
 VARIABLE = "POTLUCK_PLACE"
@@ -57,7 +57,7 @@ class ProcessInfo:
 
 def find_process_info() -> ProcessInfo:
     # A spawned DataLoader worker imports the script again, and must not claim its parent's rank.
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if python_compat.is_importing_for_spawn():
         return ProcessInfo(cpu=True)
     if VARIABLE in os.environ:
         return ProcessInfo(**json.loads(os.environ[VARIABLE]))

@@ -8,15 +8,15 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from potluck.config.sync_methods import SYNC_METHODS
 from potluck.utils.errors import SettingError
 from potluck.utils.text import decode
 
 FILE_NAME = "potluck.toml"
 PRECISIONS = ("fp32", "bf16", "fp16", "auto", "bf16-forced", "fp16-forced")
 STRATEGIES = ("replicate", "shard", "split", "auto")
-SYNCS = ("exact", "compressed", "local", "auto")
 TRACKERS = ("stdout", "tensorboard", "wandb", "mlflow")
 
 _PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
@@ -134,39 +134,75 @@ def _link(name: str, value: Any) -> tuple[float, float]:
     return rates[0] if rates else math.inf, delays[0] if delays else 0.0
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "precision": one_of(PRECISIONS),
-    "strategy": one_of(STRATEGIES),
-    "sync": one_of(SYNCS),
-    "replicas": whole_number,
-    "accumulate": whole_number,
-    "micro_batches": whole_number,
-    "activation_checkpointing": _switch,
-    "offload_optimizer": _switch,
-    "fused_loss": _switch,
-    "checkpoint_dir": folder_path,
-    "checkpoint_every": whole_number,
-    "checkpoint_keep": whole_number,
-    "log_to": _trackers,
-    "progress": _switch,
-    "memory": _memory,
-    "speeds": positive_numbers,
-    "link": _link,
-    "devices": whole_number,
-    "virtual": whole_number,
-    "shares": positive_numbers,
+def _sync(name: str, value: Any) -> str:
+    return one_of((*SYNC_METHODS, "auto"))(name, value)
+
+
+class Setting(NamedTuple):
+    #: Takes the name as the user wrote it, and the value. It returns the value as it is used, or raises.
+    check: Callable[[str, Any], Any]
+    #: For potluck.toml: what it does, what holds without it, and a value to show.
+    meaning: str
+    default: str
+    example: Any
+    #: All ranks use rank 0's value.
+    follows_main: bool = False
+
+
+SETTINGS = {
+    "precision": Setting(
+        one_of(PRECISIONS), "fp32, bf16, fp16, or auto for the fastest safe one on each device.", "fp32", "auto"
+    ),
+    "strategy": Setting(
+        one_of(STRATEGIES),
+        "replicate, shard, split, or auto for the simplest that fits.",
+        "replicate",
+        "auto",
+        follows_main=True,
+    ),
+    "devices": Setting(whole_number, "How many accelerators to use.", "all accelerators, or else the CPU", 2),
+    "virtual": Setting(whole_number, "Ranks on one device, in place of devices.", "none", 2),
+    "shares": Setting(positive_numbers, "Each device's part of a batch.", "by measured speed", [3, 1]),
+    "sync": Setting(_sync, "exact, compressed, local or auto.", "exact; auto in a pool", "exact", follows_main=True),
+    "replicas": Setting(whole_number, "Copies of a sharded or split model.", "1", 2, follows_main=True),
+    "accumulate": Setting(whole_number, "Batches to a step.", "1", 4, follows_main=True),
+    "micro_batches": Setting(
+        whole_number, "Pieces to run each share in, to need less memory.", "1", 2, follows_main=True
+    ),
+    "activation_checkpointing": Setting(
+        _switch, "Run each block again in backward, to need less memory.", "false", True, follows_main=True
+    ),
+    "offload_optimizer": Setting(
+        _switch, "Keep the optimizer's state in the CPU's memory.", "false", True, follows_main=True
+    ),
+    "fused_loss": Setting(_switch, "Never hold all the logits.", "false", True, follows_main=True),
+    "checkpoint_dir": Setting(folder_path, "A folder to save in, and to resume from.", "none", "checkpoints"),
+    "checkpoint_every": Setting(whole_number, "Steps between checkpoints.", "one each epoch", 500, follows_main=True),
+    "checkpoint_keep": Setting(whole_number, "How many checkpoints to keep.", "3", 3),
+    "log_to": Setting(
+        _trackers,
+        "For run.log: stdout, a .jsonl file, tensorboard, wandb or mlflow.",
+        "stdout",
+        ["stdout", "log.jsonl"],
+    ),
+    "progress": Setting(_switch, "A progress bar and a closing table.", "on under a launcher", False),
+    "memory": Setting(_memory, "A cap on each device's memory, to rehearse a smaller card.", "none", "4GiB"),
+    "speeds": Setting(
+        positive_numbers, "Each device's part of its real speed, to rehearse slower ones.", "full speed", [1, 0.3]
+    ),
+    "link": Setting(_link, "The network between virtual devices, to rehearse a pool.", "none", "20mbit,80ms"),
 }
 
 
 def checked(values: Mapping[str, Any], naming: Callable[[str], str] = str) -> dict[str, Any]:
     """The settings that are set, validated. `naming` gives a key as the user wrote it."""
-    for key in values.keys() - _CHECKS.keys():
-        raise SettingError(f"{naming(key)} is not a setting.{nearest(key, _CHECKS)} Settings: {', '.join(_CHECKS)}.")
-    return {key: _CHECKS[key](naming(key), value) for key, value in values.items() if value is not None}
+    for key in values.keys() - SETTINGS.keys():
+        raise SettingError(f"{naming(key)} is not a setting.{nearest(key, SETTINGS)} Settings: {', '.join(SETTINGS)}.")
+    return {key: SETTINGS[key].check(naming(key), value) for key, value in values.items() if value is not None}
 
 
 def only_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key in _CHECKS}
+    return {key: value for key, value in options.items() if key in SETTINGS}
 
 
 def as_flag(key: str) -> str:

@@ -12,7 +12,7 @@ from torch.utils.data import RandomSampler
 
 from potluck.data import randomness
 from potluck.data.fingerprint import digest
-from potluck.data.loop_tracker import LoaderPosition
+from potluck.data.loader_pass import LoaderPosition
 from potluck.data.shares import Proportions, Share, cut, span
 from potluck.distributed.communicator import Communicator
 from potluck.utils import wire
@@ -148,19 +148,3 @@ class SamplerPass:
         if type(batch) is not list and isinstance(batch, str | bytes | tuple | dict | Tensor | np.ndarray):
             return batch
         return list(batch) if hasattr(batch, "__iter__") else batch
-
-
-class DistributedBatchSampler:
-    """Stands in for a DataLoader's sampler. Persistent workers keep it, so it outlives each deal."""
-
-    sampler_pass: SamplerPass
-
-    def __init__(self, source: Any, whole: bool) -> None:
-        self._source = source
-        self._whole = whole
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.sampler_pass.start(self._whole)
-
-    def __len__(self) -> int:
-        return len(self._source)

@@ -8,9 +8,12 @@ from typing import Any, Protocol
 import torch
 
 from potluck.data import randomness
-from potluck.data.loop_tracker import Callback, LoaderPass, LoaderPosition, LoopTracker
+from potluck.data.callback import Callback
+from potluck.data.loader_pass import LoaderPass, LoaderPosition
+from potluck.data.loop_tracker import LoopTracker
 from potluck.distributed.communicator import Communicator
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 
 
 class Stateful(Protocol):
@@ -30,6 +33,7 @@ class EpochTracker(Callback):
         self._device = device
         self._notes = notes
         self._loaders: weakref.WeakValueDictionary[str, Stateful] = weakref.WeakValueDictionary()
+        #: How many loaders have a name of each kind. The kinds are part of the checkpoint format.
         self._named = {"loader": 0, "epoch's loader": 0}
         self._at_epoch_start: list[Any] | None = None
         #: This epoch's training passes that have closed.
@@ -154,7 +158,7 @@ class EpochTracker(Callback):
         mark = self._awaited[name].popleft()
         self._positions_taken += 1
         if mark is not None:
-            return LoaderPosition(**mark)
+            return LoaderPosition.from_dict(mark)
         self._closed.append(
             LoaderPass(name, LoaderPosition({}, []), 0, 0, has_trained=True, is_open=False, is_finished=True)
         )

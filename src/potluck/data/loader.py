@@ -1,22 +1,25 @@
 """The prepared loader: the user's DataLoader, yielding this rank's share of each batch, on the device."""
 
-import copy
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from potluck.data import alignment, micro, randomness, streams
-from potluck.data.batch_sampler import DistributedBatchSampler, SamplerPass
+from potluck.data.batch_sampler import SamplerPass
 from potluck.data.epoch_tracker import EpochTracker
-from potluck.data.loop_tracker import LoaderPass, LoaderPosition, LoopTracker
+from potluck.data.loader_pass import LoaderPass, LoaderPosition
+from potluck.data.loader_proxy import LoaderProxy
+from potluck.data.loop_tracker import LoopTracker
 from potluck.data.samplers import EpochSetter, SamplerState
 from potluck.data.shares import Proportions, Share
 from potluck.distributed.communicator import Communicator
 from potluck.utils import wire
-from potluck.utils.errors import Notes
+from potluck.utils.compat import torch_compat
+from potluck.utils.log import Notes
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,14 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-class PreparedLoader(DataLoader[Any]):
+class PreparedLoader(LoaderProxy):
     """Reads like the loader that it was made from: `len`, `dataset`, `batch_size` and `sampler` are the global ones."""
 
     def __init__(
         self, loader: DataLoader[Any], context: LoaderContext, most_read_ahead: int, persists: bool = False
     ) -> None:
         """`persists`: some rank keeps its workers from pass to pass."""
-        # No `super().__init__`: this is a DataLoader only so that libraries which check the type accept it.
-        self._plain = loader
+        super().__init__(loader)
         self._context = context
         self._epochs = EpochSetter(loader)
         self._local_state = SamplerState(loader)
@@ -64,14 +66,10 @@ class PreparedLoader(DataLoader[Any]):
         self._ahead = most_read_ahead
         self._persists = persists
         self._slicer: streams.SlicingCollate | None = None
-        self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._ready_made = loader.batch_sampler is None
         self._source = loader.sampler if self._ready_made else loader.batch_sampler
-        self._batch_sampler = DistributedBatchSampler(self._source, whole=self._ready_made)
         self._has_seeded_workers = False
-        # A copy keeps a subclass, workers, pinning and every other option. DataLoader forbids setting its samplers.
-        self._inner = copy.copy(loader)
-        changes: dict[str, Any] = {"_iterator": None, "in_order": True}
+        changes: dict[str, Any] = {}
         if self._is_stream or self._ready_made:
             compared = self._is_stream and context.comm.size > 1
             changes["collate_fn"] = self._slicer = streams.SlicingCollate(
@@ -81,16 +79,9 @@ class PreparedLoader(DataLoader[Any]):
                 self._ready_made,
                 compared,
             )
-        if not self._is_stream:
-            changes["sampler" if self._ready_made else "batch_sampler"] = self._batch_sampler
-            if context.comm.rank > 0:
-                changes["generator"] = None
-        vars(self._inner).update(changes)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_plain":
-            raise AttributeError(name)
-        return getattr(self._plain, name)
+        if not self._is_stream and context.comm.rank > 0:
+            changes["generator"] = None
+        self._inner = self._copy_loader(**changes)
 
     def __len__(self) -> int:
         return len(self._plain)
@@ -133,9 +124,8 @@ class PreparedLoader(DataLoader[Any]):
         else:
             randomness.part_from_main(context.comm)
             assert self._source is not None
-            sampler_pass = self._batch_sampler.sampler_pass = SamplerPass(
-                self._source, context.comm, context.proportions, self._lead, start, self._ahead
-            )
+            sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
+            self._own_sampler.start = functools.partial(sampler_pass.start, self._ready_made)
             batches = self._with_shares(self._start_inner(), sampler_pass)
             if resumes and not sampler_pass.catch_up():
                 context.notes.once(
@@ -149,7 +139,7 @@ class PreparedLoader(DataLoader[Any]):
     def _start_inner(self) -> Iterator[Any]:
         """Persistent workers draw their seed once in a run, so a resumed run must not draw it again."""
         inner, generator = self._inner, self._inner.generator
-        if self._has_seeded_workers and inner._iterator is None:
+        if self._has_seeded_workers and not torch_compat.has_persistent_workers(inner):
             inner.generator = torch.Generator().manual_seed(
                 self._context.epoch_tracker.epoch * 1000 + self._context.comm.rank
             )
@@ -157,7 +147,7 @@ class PreparedLoader(DataLoader[Any]):
             return iter(inner)
         finally:
             inner.generator = generator
-            self._has_seeded_workers = inner._iterator is not None
+            self._has_seeded_workers = torch_compat.has_persistent_workers(inner)
 
     def _with_shares(self, batches: Iterator[Any], sampler_pass: SamplerPass) -> Iterator[tuple[Any, Share]]:
         for batch in batches:

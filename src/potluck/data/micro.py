@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.data.loop_tracker import LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.data.shares import Share, cut, span
 from potluck.utils import tree
 from potluck.utils.errors import PotluckError

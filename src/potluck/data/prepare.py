@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from potluck.data import fingerprint
 from potluck.data.loader import LoaderContext, PreparedLoader, length_of, read_ahead
 from potluck.data.samplers import undo_distribution
-from potluck.utils.errors import PotluckError
+from potluck.utils.errors import RankMismatchError
 
 _FIX = "Give every machine the same files and the same script arguments."
 
@@ -36,9 +36,10 @@ def require_same_data(loader: DataLoader[Any], context: LoaderContext, spans_mac
     for rank, (theirs, *_) in enumerate(reports):
         for name, value in main.items():
             if theirs.get(name) != value:
-                raise PotluckError(
+                raise RankMismatchError(
                     f"different data on ranks 0 and {rank}: a loader's {name} is {value} on rank 0 and "
-                    f"{theirs.get(name)} on rank {rank}. {_FIX}"
+                    f"{theirs.get(name)} on rank {rank}. {_FIX}",
+                    rank,
                 )
     if not is_stream and main["number of samples"] and (spans_machines or fingerprint.is_plain(loader.dataset)):
         _compare_samples(loader.dataset, context, spans_machines)
@@ -52,6 +53,6 @@ def _compare_samples(dataset: Any, context: LoaderContext, spans_machines: bool)
     what = "different data on ranks 0 and {}: sample {} is not the same.".format(*difference)
     seed = "Data that is drawn or split at random needs a seed, or must come after potluck.Run()."
     if spans_machines:
-        raise PotluckError(f"{what} {_FIX} {seed}")
+        raise RankMismatchError(f"{what} {_FIX} {seed}", difference[0])
     # One machine's ranks read the same files, so this is random data, which may well be meant.
     context.notes.once(f"{what} {seed}")

@@ -11,7 +11,7 @@ from potluck.data.randomness import SharedStates
 from potluck.data.shares import Share, cut, span
 from potluck.distributed.communicator import Communicator, HeaderExchange
 from potluck.utils import tree
-from potluck.utils.errors import PotluckError
+from potluck.utils.errors import PotluckError, RankMismatchError
 
 _REPORT = struct.Struct("<qQdd")
 _ENDED = -1
@@ -98,7 +98,8 @@ def _compare(reports: list[tuple[Any, ...]], number: int) -> None:
         if report[0] != main[0] or not fingerprint.agree(report[1:], main[1:]):
             ended = [str(who) for who, sent in ((0, main), (rank, report)) if sent[0] == _ENDED]
             what = f"ended before batch {number} on rank {ended[0]} alone" if ended else f"differs at batch {number}"
-            raise PotluckError(
+            raise RankMismatchError(
                 f"different data on ranks 0 and {rank}: a stream {what}. Every rank must read the same whole stream, "
-                "which Potluck then divides: copy the same files, seed its shuffling, and do not shard it by rank."
+                "which Potluck then divides: copy the same files, seed its shuffling, and do not shard it by rank.",
+                rank,
             )

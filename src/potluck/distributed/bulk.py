@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from potluck.distributed.bytes_backend import BytesBackend
 from potluck.distributed.communicator import Communicator
 from potluck.utils.tensor_bytes import bytes_of
 
@@ -131,7 +132,7 @@ class BulkChannel:
 
     def _receive(self, peer: int, size: int) -> memoryview:
         backend = self._comm.cpu_group
-        if hasattr(backend, "receive_bytes"):
+        if isinstance(backend, BytesBackend):
             return memoryview(backend.receive_bytes(size, peer))
         piece = torch.empty(size, dtype=torch.uint8, device="cpu")
         backend.recv([piece], peer, 0).wait()

@@ -18,8 +18,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError, users_line
+from potluck.distributed import current_call
+from potluck.distributed.bytes_backend import BytesBackend
+from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError
 from potluck.utils.tensor_bytes import bytes_of
+from potluck.utils.units import name_ranks
+from potluck.utils.user_frames import users_line
 
 #: The label of a rank that has left a loop early, perhaps because it is failing.
 LEAVING = "an early end of a loop"
@@ -30,10 +34,6 @@ _LENGTH = struct.Struct("<Q")
 # If one of Gloo's threads frees a collective, it needs Python's lock, and aborts a process that is just exiting.
 # So the last few meetings, with which every run ends, are kept here.
 _LATEST_EXCHANGES: deque[Any] = deque(maxlen=8)
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Work:
             return
         started = time.perf_counter()
         try:
-            work.wait()
+            _wait_for(work)
         except PoolEndedError:
             if self._stats is not None and self._stats.on_peer_lost is not None:
                 self._stats.on_peer_lost()
@@ -103,6 +103,14 @@ class Work:
             self._stats.waited += time.perf_counter() - started
         if self._then is not None:
             self._then()
+
+
+def _wait_for(work: Any) -> None:
+    current_call.is_waiting = True
+    try:
+        work.wait()
+    finally:
+        current_call.is_waiting = False
 
 
 class GatherWork:
@@ -213,7 +221,7 @@ class Communicator:
     @property
     def gathers_any_size(self) -> bool:
         """Whether `post` needs no round of its own to compare sizes."""
-        return hasattr(self.cpu_group, "all_gather_bytes")
+        return isinstance(self.cpu_group, BytesBackend)
 
     def all_gather_bytes_async(self, message: bytes, same_size: bool = False) -> GatherWork:
         """Start sending a message to all. With `same_size`, the caller vouches that all ranks' are equally long."""

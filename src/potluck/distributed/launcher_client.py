@@ -1,4 +1,4 @@
-"""A worker's line to its launcher. Reports go up it, and the worker exits when it breaks."""
+"""A worker's connection to its launcher. It carries the worker's reports, and the worker exits when it breaks."""
 
 import _thread
 import contextlib
@@ -12,17 +12,21 @@ from typing import Any, NoReturn
 
 import psutil
 
-from potluck.utils.errors import say
+from potluck.utils.log import say
 
-VARIABLE = "POTLUCK_LIFELINE"
+VARIABLE = "POTLUCK_LAUNCHER"
+#: Set for a worker whose launcher is verbose.
+VERBOSE = "POTLUCK_VERBOSE"
+#: A line for the log that a failed run leaves.
+LOG = "log"
 #: What a worker can report: it has made a Run, and that Run will save when it gets a signal.
 RUNNING, SAVES = "running", "saves"
 #: One process drives all the devices, so the others are not needed.
 ALONE = "alone"
 #: From rank 0 of a pool: training has begun, with the text RESUMABLE or why it is not; a machine only slows it.
-TRAINING, RESUMABLE, STRAGGLER = "training", "resumable", "drag"
+TRAINING, RESUMABLE, STRAGGLER = "training", "resumable", "straggler"
 #: How it can end: it failed; it failed only because another rank did; it was asked to stop; its pool starts again.
-FAILED, PEER_LOST, STOPPED, RESTARTING = "failed", "bereft", "stopped", "regrouping"
+FAILED, PEER_LOST, STOPPED, RESTARTING = "failed", "peer lost", "stopped", "restarting"
 SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."
 
 #: The latest that the launcher has said, by topic.
@@ -41,18 +45,18 @@ def connect() -> None:
     port, token = os.environ.pop(VARIABLE).split(":")
     _connection = socket.create_connection(("127.0.0.1", int(port)))
     _connection.sendall(f"{token}\n".encode())
-    threading.Thread(target=_exit_when_broken, args=(_connection,), name="potluck-lifeline", daemon=True).start()
+    threading.Thread(target=_exit_when_broken, args=(_connection,), name="potluck-launcher", daemon=True).start()
 
 
 def is_connected() -> bool:
     return _connection is not None
 
 
-def report(kind: str, text: str = "", status: int = 1) -> None:
-    """Does nothing in a process that no launcher started."""
+def report(kind: str, text: str = "", status: int = 1, culprit: int | None = None) -> None:
+    """Does nothing in a process that no launcher started. `culprit` is the rank that caused a failure, if known."""
     if _connection is not None:
         with contextlib.suppress(OSError):
-            _connection.sendall(json.dumps([kind, text[-100_000:], status]).encode() + b"\n")
+            _connection.sendall(json.dumps([kind, text[-100_000:], status, culprit]).encode() + b"\n")
 
 
 def exit_to_restart() -> NoReturn:

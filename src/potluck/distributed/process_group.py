@@ -1,25 +1,25 @@
 """Opens a run's process group on the right backend, and closes it when the script ends."""
 
 import atexit
-import contextlib
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from potluck.config.process_info import ProcessInfo
-from potluck.distributed import launcher_client
+from potluck.distributed import current_call, launcher_client
 from potluck.distributed.communicator import Communicator
 from potluck.distributed.watchdog import END, C10dStatusStore, StatusStore, Watchdog
 from potluck.utils import network
-from potluck.utils.errors import Notes, PotluckError, say
+from potluck.utils.compat import torch_compat
+from potluck.utils.crash import has_crashed
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes, debug, say
 
 # A slow rank is no fault, and a dead one closes its sockets, so collectives have no useful deadline.
 _PATIENCE = timedelta(days=20)
@@ -51,7 +51,7 @@ def connect(info: ProcessInfo, device: torch.device, notes: Notes) -> Communicat
     carries_cpu = any(name in dist.get_backend() for name in ("gloo", "potluck"))
     comm = Communicator(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
     if _default_group is None:
-        status_store = status_store or C10dStatusStore(dist.distributed_c10d._get_default_store(), comm.rank)
+        status_store = status_store or C10dStatusStore(torch_compat.default_store(), comm.rank)
         _default_group = _DefaultGroup(comm, Watchdog(status_store, comm.rank, comm.size), is_ours, dist.group.WORLD)
         atexit.register(_barrier_at_exit, _default_group)
     _default_group.groups.append(comm)
@@ -61,7 +61,9 @@ def connect(info: ProcessInfo, device: torch.device, notes: Notes) -> Communicat
             comm.device_group = dist.new_group(backend=backends[0], timeout=_PATIENCE)
         else:
             notes.once(f"some ranks share a GPU, which {backends[0]} refuses, so they all talk over Gloo.")
-    _demote_gloo_threads()
+    direct = "" if comm.device_group is None else f" and {backends[0]}"
+    debug(f"connected to {comm.size} ranks by {dist.get_backend(comm.cpu_group)}{direct}, on {device}")
+    torch_compat.demote_gloo_threads()
     return comm
 
 
@@ -71,17 +73,17 @@ def subgroup(comm: Communicator, parts: list[list[int]]) -> Communicator:
         return comm
     mine = Communicator()
     for ranks in parts if len(parts[0]) > 1 else []:
-        host, direct = (
+        on_cpu, on_device = (
             whole and dist.new_group(ranks, _PATIENCE, dist.get_backend(whole))
             for whole in (comm.cpu_group, comm.device_group)
         )
         if comm.rank in ranks:
-            mine = Communicator(host)
-            mine.device_group = direct
+            mine = Communicator(on_cpu)
+            mine.device_group = on_device
     mine.stats = comm.stats
     if _default_group is not None:
         _default_group.groups.append(mine)
-    _demote_gloo_threads()
+    torch_compat.demote_gloo_threads()
     return mine
 
 
@@ -92,21 +94,8 @@ def duplicate(comm: Communicator) -> Communicator:
     copy.stats = comm.stats
     if _default_group is not None:
         _default_group.groups.append(copy)
-    _demote_gloo_threads()
+    torch_compat.demote_gloo_threads()
     return copy
-
-
-def _demote_gloo_threads() -> None:
-    """Keep Gloo's socket threads from preempting others.
-
-    One that wakes while a sender holds its lock spins until the sender runs again. On a busy core that is a whole time
-    slice, so a small collective takes two to three times as long.
-    """
-    if sys.platform == "linux":
-        for thread in Path("/proc/self/task").glob("*"):
-            with contextlib.suppress(OSError):
-                if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def at_clean_end(comm: Communicator, exit_hook: Callable[[], None]) -> None:
@@ -115,7 +104,7 @@ def at_clean_end(comm: Communicator, exit_hook: Callable[[], None]) -> None:
         _default_group.exit_hook.append(exit_hook)
     else:
         owner = os.getpid()
-        atexit.register(lambda: exit_hook() if os.getpid() == owner and not _has_crashed() else None)
+        atexit.register(lambda: exit_hook() if os.getpid() == owner and not has_crashed() else None)
 
 
 def _open_default_group(info: ProcessInfo) -> StatusStore | None:
@@ -164,10 +153,7 @@ def _direct_backend(info: ProcessInfo, device: torch.device) -> tuple[str | None
     return "xccl" if dist.is_xccl_available() else None, identity
 
 
-def _has_crashed() -> bool:
-    return getattr(sys, "last_value", None) is not None
-
-
+@current_call.named(END)
 def _barrier_at_exit(state: _DefaultGroup) -> None:
     """Wait for the other ranks, so that one which still expects this rank is told, not left hanging."""
     if os.getpid() != state.owner:
@@ -175,7 +161,7 @@ def _barrier_at_exit(state: _DefaultGroup) -> None:
     try:
         for comm in state.groups:
             comm.stats.on_peer_lost = None
-        if _has_crashed():
+        if has_crashed():
             return
         # The script may have closed the group itself.
         if is_open := dist.is_initialized() and state.default is dist.group.WORLD:

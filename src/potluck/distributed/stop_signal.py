@@ -28,15 +28,6 @@ class StopSignal:
         #: Under local sync: the loss of a rank will be dealt with when the step has ended; and there has been one.
         self.can_defer_peer_loss = self.has_lost_a_rank = False
 
-    def poll_restart(self, rank: int, world_size: int) -> None:
-        """Rank 0 hears of it from the launcher, and tells the others with the next step."""
-        self.restart_asked = rank == 0 and bool(launcher_client.messages.get("regroup"))
-        if world_size == 1:
-            self.restart_agreed = self.restart_asked
-
-    def cancel_restart(self) -> None:
-        self.restart_agreed = self.restart_asked = launcher_client.messages["regroup"] = False
-
     def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
         """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""
         if threading.current_thread() is not threading.main_thread():

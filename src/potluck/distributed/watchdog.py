@@ -12,10 +12,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
-from potluck.distributed import launcher_client
-from potluck.distributed.communicator import describe_mismatch, name_ranks
-from potluck.utils.errors import is_users_file, say
+from potluck.distributed import current_call, launcher_client
+from potluck.distributed.communicator import describe_mismatch
+from potluck.utils.compat import torch_compat
+from potluck.utils.log import say
 from potluck.utils.main_stack import main_stack
+from potluck.utils.units import name_ranks
+from potluck.utils.user_frames import is_users_file
 
 END = "the end of the script"
 _TICK_SECONDS = 0.4
@@ -24,8 +27,6 @@ _SLOW_SECONDS = 10.0
 #: What the other ranks posted may be out of date, so it must be seen this many times running.
 _SIGHTINGS = 3
 _C10D = dist.distributed_c10d.__file__ if dist.is_available() else ""
-_GROUP = os.path.join(os.path.dirname(__file__), "communicator.py")
-_RUN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "training", "run.py")
 
 
 class StatusStore(Protocol):
@@ -87,7 +88,7 @@ class Watchdog:
         seen: tuple[Any, int] = (None, 0)
         started, since, waiting_since = -1, 0.0, 0.0
         while not self._stop.wait(_TICK_SECONDS):
-            count, now = _collectives_started(), time.monotonic()
+            count, now = torch_compat.collectives_started(), time.monotonic()
             if count != started:
                 started, since, waiting_since = count, now, now
             mine = _status_at(started) if now - since >= _STALL_SECONDS else None
@@ -132,22 +133,12 @@ def _whereabouts(rank: int, status: RankStatus | None) -> str:
     return f"rank {rank}, which is at {status.line or 'no line of the script'}"
 
 
-def _collectives_started() -> int:
-    world: Any = dist.group.WORLD
-    return int(world._get_sequence_number_for_group())
-
-
 def _status_at(started: int) -> RankStatus:
-    call = kind = None
+    call, kind = (current_call.name, "potluck") if current_call.is_waiting else (None, None)
     stack = main_stack()
-    for file, _, function in stack:
-        if (file, function) == (_GROUP, "wait"):
-            call, kind = "a loader's loop", "potluck"
-        elif kind == "potluck" and file == _RUN:
-            call = "potluck.Run()" if function == "__init__" else f"run.{function}"
-        elif kind == "potluck" and function == "_barrier_at_exit":
-            call = END
-        elif file == _C10D and kind != "potluck":
+    # torch's own collectives state nothing, so they are found in the stack.
+    for file, _, function in stack if call is None else ():
+        if file == _C10D:
             # The innermost call is the one that the backend sees.
             call, kind = f"dist.{function}", kind if call else _kind_of(function)
     lines = (f"{os.path.basename(file)}:{line}" for file, line, _ in stack if is_users_file(file))
@@ -156,7 +147,7 @@ def _status_at(started: int) -> RankStatus:
 
 def _kind_of(function: str) -> str | None:
     """Ranks may rightly wait in different calls if those are between pairs, or in smaller groups."""
-    groups = list(dist.distributed_c10d._world.pg_group_ranks.values())
+    groups = torch_compat.ranks_of_each_group()
     is_partial = "send" in function or "recv" in function or any(len(ranks) < dist.get_world_size() for ranks in groups)
     return None if is_partial else function
 

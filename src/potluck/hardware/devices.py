@@ -16,7 +16,8 @@ from potluck.hardware.diagnosis.probe import describe_torch
 from potluck.hardware.diagnosis.rules import diagnose
 from potluck.hardware.diagnosis.system import system_facts
 from potluck.hardware.precision import DeviceFacts
-from potluck.utils.errors import Notes
+from potluck.utils.compat import torch_compat
+from potluck.utils.log import Notes
 
 _NO_CODE_FOR_THE_CARD = ("gpu-not-in-build", "rocm-target-missing")
 
@@ -74,7 +75,7 @@ def _cpu_has_bf16() -> bool:
         # An ARM CPU's instructions help only where this build has oneDNN to use them.
         arm = features.get("bf16") and torch.backends.mkldnn.is_available()
         return bool(features.get("avx512_bf16") or features.get("amx_bf16") or arm)
-    return bool(torch.cpu._is_avx512_bf16_supported())  # type: ignore[attr-defined, unused-ignore]
+    return torch_compat.cpu_has_avx512_bf16()
 
 
 def _has_idle_gpu() -> bool:

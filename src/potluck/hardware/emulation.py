@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from potluck.hardware.memory import in_cpu_memory
+from potluck.utils.compat import torch_compat
+from potluck.utils.compat.torch_compat import TorchDispatchMode
 
 _aten = torch.ops.aten
 _PRODUCTS = {
@@ -18,7 +19,7 @@ _PRODUCTS = {
     # The last two reach a mode whole only under `inference_mode`.
     for name in ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "linear", "matmul")
 }
-_ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_ATTENTION_BACKWARD = getattr(_aten, f"{torch_compat.CPU_ATTENTION}_backward").default
 _HALVES = (torch.bfloat16, torch.float16)
 
 

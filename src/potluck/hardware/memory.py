@@ -10,10 +10,12 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from potluck.hardware.module import module_of
-from potluck.utils.errors import Notes, as_size
+from potluck.utils.compat import torch_compat
+from potluck.utils.compat.torch_compat import TorchDispatchMode, dispatch_modes
+from potluck.utils.log import Notes
+from potluck.utils.units import as_size
 
 
 class CpuCap(TorchDispatchMode):
@@ -80,12 +82,12 @@ class CpuCap(TorchDispatchMode):
 
 def makes_tensors(func: Any) -> bool:
     """Views and in-place operations do not. `torch.tensor` shows up as a view of its own new data."""
-    returns = getattr(getattr(func, "_schema", None), "returns", ())
+    returns = torch_compat.operator_returns(func)
     return func is torch.ops.aten.lift_fresh.default or not any(result.alias_info for result in returns)
 
 
 def _cpu_cap() -> CpuCap | None:
-    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, CpuCap)), None)
+    return next((mode for mode in dispatch_modes() if isinstance(mode, CpuCap)), None)
 
 
 def cap(device: torch.device, limit: int, notes: Notes) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 
 
@@ -20,7 +21,7 @@ def refuse_unbuilt(model: nn.Module) -> None:
 
 
 def replace_values(parameter: Tensor, values: Tensor) -> None:
-    if torch._has_compatible_shallow_copy_type(parameter, values):
+    if torch_compat.can_swap_data(parameter, values):
         parameter.data = values
         return
     # `Module.to` would make a new parameter here, and untie shared weights.
@@ -45,14 +46,14 @@ def move_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | No
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             wanted = torch.promote_types(dtype, buffer.dtype) if dtype and buffer.is_floating_point() else buffer.dtype
-            module._buffers[name] = buffer.to(device, wanted)
+            torch_compat.own_buffers(module)[name] = buffer.to(device, wanted)
 
 
 def move_model(model: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
     if dtype is not None:
         move_parameters(model.parameters(), device, dtype)
         move_buffers(model, device, dtype)
-    if any(not torch._has_compatible_shallow_copy_type(p, torch.empty(0, device=device)) for p in model.parameters()):
+    if any(not torch_compat.can_swap_data(p, torch.empty(0, device=device)) for p in model.parameters()):
         move_parameters(model.parameters(), device)
     model.to(device)
 

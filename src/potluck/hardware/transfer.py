@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from potluck.utils.compat.torch_compat import tree_flatten, tree_unflatten
 
 _T = TypeVar("_T")
 

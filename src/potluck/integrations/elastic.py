@@ -6,15 +6,14 @@ Rank 0 writes one, without the others, and the script starts again and resumes f
 import contextlib
 import itertools
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
 
-from potluck.distributed import launcher_client
+from potluck.distributed.restart import RestartController
 from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.runtime import IntegrationRuntime
-from potluck.utils.errors import say
+from potluck.utils import atomic
+from potluck.utils.log import say
 
 #: A script may train several times, and each has a folder of its own.
 _LOOPS = itertools.count()
@@ -29,10 +28,12 @@ class LibraryElasticCallback:
         self._runtime = runtime
         self._save = save
         self._folder = Path(runtime.info.rescue_dir or os.devnull, f"loop{next(_LOOPS)}")
-        self._is_pool = bool(runtime.info.machine)
-        self._has_unsaved_steps = self._has_reported = False
-        if self._is_pool:
-            runtime.comm.stats.on_peer_lost = launcher_client.on_peer_lost = self._save_and_restart
+        self._has_unsaved_steps = False
+        self._restarts: RestartController | None = None
+        if runtime.info.machine:
+            self._restarts = RestartController(
+                runtime.comm, runtime.stop_signal, lambda: self._write("from an earlier step, or from the beginning")
+            )
 
     @contextlib.contextmanager
     def saved(self) -> Iterator[Path | None]:
@@ -46,49 +47,40 @@ class LibraryElasticCallback:
             yield None if folder is None else Path(folder)
 
     def step_ended(self) -> None:
-        if not self._is_pool:
-            return
-        stop_signal, comm = self._runtime.stop_signal, self._runtime.comm
-        if comm.rank == 0 and not self._has_reported:
-            launcher_client.report(launcher_client.TRAINING, launcher_client.RESUMABLE)
-        self._has_unsaved_steps = self._has_reported = True
-        stop_signal.poll_restart(comm.rank, comm.size)
+        if self._restarts is not None:
+            self._has_unsaved_steps = True
+            self._restarts.on_step_end(can_resume=True)
 
     @property
     def is_wanted(self) -> bool:
+        """All ranks know that the pool is to restart."""
         return self._runtime.stop_signal.restart_agreed
 
     def leave_if_wanted(self) -> None:
-        """Between steps, on all ranks."""
-        if not self.is_wanted:
-            return
-        self._runtime.reducer.flush("a change of members", complete=True)
-        if self._runtime.process.from_rank("a change of members", self._write("with the members that it has")):
-            launcher_client.exit_to_restart()
-        self._runtime.stop_signal.cancel_restart()
+        """Collective. Call it between steps."""
+        if self._restarts is not None and self.is_wanted:
+            self._restarts.restart(self._save_together)
 
     def training_ended(self) -> None:
-        """Saves once more, so that a later loss does not repeat this loop."""
+        """Save once more, so that losing a machine later does not repeat this loop."""
         self._runtime.reducer.flush("the end of training", complete=True)
-        if self._is_pool and self._write("and would repeat this training after a loss") and self._folder.is_dir():
+        if self._restarts and self._write("and would repeat this training after a loss") and self._folder.is_dir():
             (self._folder / _ENDED).touch()
 
-    def _save_and_restart(self) -> NoReturn:
-        self._write("from an earlier step, or from the beginning")
-        launcher_client.exit_to_restart()
+    def _save_together(self) -> bool:
+        self._runtime.reducer.flush("a change of members", complete=True)
+        return bool(self._runtime.process.from_rank("a change of members", self._write("with the members that it has")))
 
     def _write(self, or_else: str) -> bool:
         if self._runtime.comm.rank > 0 or not self._has_unsaved_steps:
             return True
-        fresh = self._folder.with_suffix(".new")
         try:
-            fresh.mkdir()
-            self._save(fresh)
+            with atomic.draft(self._folder.with_suffix(".new")) as draft:
+                draft.mkdir()
+                self._save(draft)
+                atomic.publish(draft, self._folder, replaces_folder=True)
         except Exception as error:
-            shutil.rmtree(fresh, ignore_errors=True)
-            say(f"cannot save the last step in {fresh.parent} ({error}). The pool goes on, {or_else}.")
+            say(f"cannot save the last step in {self._folder.parent} ({error}). The pool goes on, {or_else}.")
             return False
-        shutil.rmtree(self._folder, ignore_errors=True)
-        fresh.rename(self._folder)
         self._has_unsaved_steps = False
         return True

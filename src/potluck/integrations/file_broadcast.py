@@ -8,7 +8,8 @@ from pathlib import Path
 
 from potluck.distributed.pool.paths import is_portable
 from potluck.integrations.process import ProcessContext
-from potluck.utils.errors import PotluckError, printable
+from potluck.utils.errors import PotluckError
+from potluck.utils.text import printable
 from potluck.utils.transfer_bar import TransferBar
 
 _LABEL = "fetching rank 0's checkpoint"

@@ -17,12 +17,13 @@ from typing import Any, TypeVar
 from potluck.config import settings
 from potluck.integrations import packed_function
 from potluck.launcher import fetch, pooled
+from potluck.launcher.failures import RunStoppedError, logging_failure
 from potluck.launcher.hosting import host_pool, plan_endpoint
 from potluck.launcher.job import Job, plan_job
 from potluck.launcher.join import join_pool, read_invite
 from potluck.launcher.local import run_locally
-from potluck.launcher.supervisor import RunStoppedError
-from potluck.utils.errors import PotluckError, SettingError, say
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.log import say
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
@@ -139,7 +140,7 @@ def _run(work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         # On Windows, Jupyter's default loop cannot start processes.
         new_loop = getattr(asyncio, "ProactorEventLoop", None)
         try:
-            with asyncio.Runner(loop_factory=new_loop) as runner:
+            with logging_failure(), asyncio.Runner(loop_factory=new_loop) as runner:
                 result = runner.run(heed_interrupts())
         except BaseException as error:
             outcome.set_exception(error)

@@ -15,7 +15,8 @@ from potluck.distributed.communicator import Communicator
 from potluck.distributed.process_group import connect
 from potluck.hardware.devices import claim_device
 from potluck.utils import wire
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 
 if TYPE_CHECKING:
     from potluck.training.runtime import Runtime

@@ -52,16 +52,16 @@ class IntegrationRuntime(Runtime):
         self.preparer.prepare([model], None, None)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        if not any(optimizer is known for known in self.reducer.optimizers):
+        if not any(optimizer is known for known in self.reducer.registry.optimizers):
             consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self.comm)
-            self.reducer.optimizers.append(optimizer)
+            self.reducer.registry.optimizers.append(optimizer)
             self.adopt_new_parameters()
             placement.move_state(optimizer)
 
     def adopt_new_parameters(self) -> None:
         """Those that are in an optimizer and in no model."""
-        groups = (group for optimizer in self.reducer.optimizers for group in optimizer.param_groups)
-        if new := [p for group in groups for p in group["params"] if not self.reducer.knows(p)]:
+        groups = (group for optimizer in self.reducer.registry.optimizers for group in optimizer.param_groups)
+        if new := [p for group in groups for p in group["params"] if p not in self.reducer.registry]:
             self.preparer.add_loose_parameters(new)
 
     def forget_models(self) -> None:
@@ -98,7 +98,7 @@ class IntegrationRuntime(Runtime):
         # The library has a progress bar of its own.
         changes["progress"] = bool(settings.progress) and "progress" not in instead
         if not library.shows_gradients:
-            if settings.sync in ("exact", "compressed"):
+            if settings.sync not in (None, "auto", "local"):
                 self.notes.once(f"sync {settings.sync} is set aside: {library.name} has only local sync.")
             changes |= {"sync": "local", "precision": None}
         return dataclasses.replace(settings, **changes)

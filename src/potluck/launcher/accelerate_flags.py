@@ -7,7 +7,8 @@ from typing import Any
 
 from potluck.config import settings
 from potluck.hardware.count import count_accelerators
-from potluck.utils.errors import SettingError, say
+from potluck.utils.errors import SettingError
+from potluck.utils.log import say
 from potluck.utils.text import decode
 
 _PORT = 29500

@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed
 
 from potluck.launcher.pooled import PROTOCOL
 from potluck.utils import network
-from potluck.utils.errors import say
+from potluck.utils.log import say
 
 
 class Coordinator:

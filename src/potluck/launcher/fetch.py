@@ -25,8 +25,11 @@ from potluck.distributed.pool.paths import is_portable
 from potluck.launcher import pooled
 from potluck.launcher.shared_files import MOST_BYTES, MOST_FILES
 from potluck.utils.checksum import checksum_of
-from potluck.utils.errors import PotluckError, as_size, printable, say
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
+from potluck.utils.text import printable
 from potluck.utils.transfer_bar import TransferBar
+from potluck.utils.units import as_size
 
 _MOST_LISTING_BYTES = 4 << 20
 _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.-]*(==[\w.!]+)?")

@@ -1,7 +1,6 @@
 """One start of a pool's workers, as the host sees it. It lasts until the script ends or the members change."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable
 from statistics import fmean
@@ -12,6 +11,8 @@ from potluck.distributed.pool.switch import Switch
 from potluck.launcher.job import Job
 from potluck.launcher.members import Member
 from potluck.launcher.supervisor import Supervisor
+from potluck.utils.log import debug
+from potluck.utils.units import name_ranks
 
 _NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in run.epochs(n)` around its loop."
 
@@ -39,6 +40,11 @@ class Generation:
     async def run(self, name: str, rescue_dir: str) -> None:
         """Returns when the host's workers have finished the script."""
         job = self._job
+        ranks_by_name = {name: range(job.ranks)} | {member.name: ranks for member, ranks in self.ranks.items()}
+        debug(
+            f"generation {self.number}: "
+            + ", ".join(f"{who} has {name_ranks(ranks)}" for who, ranks in ranks_by_name.items())
+        )
         layout: dict[str, Any] = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
         for member, ranks in self.ranks.items():
             member.tell(start=True, first_rank=ranks.start, name=member.name, command_line=job.command_line, **layout)
@@ -55,15 +61,15 @@ class Generation:
     def break_up(self) -> None:
         """Rank 0 finds the pool gone at its next exchange, and saves its last finished step."""
         if not self.is_broken:
+            debug(f"ending generation {self.number}")
             self.is_broken = True
             self.switch.cut()
             for member in self.ranks:
                 member.tell(stop=True)
 
-    def suspects(self, failure: str, reporter: Member | None) -> list[Member]:
-        """All ranks fail when two differ, so who reports first says less than who is named."""
-        named = re.search(r"on ranks 0 and (\d{1,5})", failure)
-        differing = [member for member in self.newcomers if named and int(named[1]) in self.ranks[member]]
+    def suspects(self, culprit: object, reporter: Member | None) -> list[Member]:
+        """All ranks fail when two differ, so who reports first says less than the `culprit` that it names."""
+        differing = [member for member in self.newcomers if culprit in self.ranks[member]]
         return differing or [member for member in self.newcomers if member is reporter] or self.newcomers
 
     def _shares(self) -> list[float] | None:

@@ -14,12 +14,14 @@ from potluck.distributed.pool.channel import SILENCE_SECONDS
 from potluck.distributed.pool.packets import Packet, ProtocolError
 from potluck.launcher import pooled
 from potluck.launcher.endpoint import Endpoint, open_endpoint
+from potluck.launcher.failures import RestartError, RunFailedError, RunStoppedError
 from potluck.launcher.generation import Generation
 from potluck.launcher.job import Job
 from potluck.launcher.members import MOST_MACHINES, Member, Membership
 from potluck.launcher.shared_files import SharedFiles
-from potluck.launcher.supervisor import RestartError, RunFailedError, RunStoppedError
-from potluck.utils.errors import SettingError, printable, say
+from potluck.utils.errors import SettingError
+from potluck.utils.log import debug, say
+from potluck.utils.text import printable
 
 #: Machines that were started together get this long to be counted together.
 _GATHERING_SECONDS = 0.3
@@ -83,7 +85,7 @@ class Host:
             if isinstance(failure, RunStoppedError) or not generation.newcomers:
                 raise
             if not generation.is_broken:
-                self._turn_away(generation.suspects(str(failure), None), pooled.summary(failure))
+                self._turn_away(generation.suspects(failure.culprit, None), pooled.summary(failure))
             return False
         self._is_over = True
         await _until(lambda: generation.is_broken or not generation.working)
@@ -130,7 +132,7 @@ class Host:
         elif "done" in message:
             generation.working.remove(member)
         elif "failed" in message and not generation.is_broken:
-            self._take_failure(generation, member, printable(message["failed"]))
+            self._take_failure(generation, member, printable(message["failed"]), message.get("culprit"))
 
     async def route(self, member: Member, packet: Packet) -> None:
         generation = self._generation
@@ -139,9 +141,9 @@ class Host:
                 raise ProtocolError(f"it sent data as rank {packet.source}")
             await generation.switch.route(packet, member.channel)
 
-    def _take_failure(self, generation: Generation, member: Member, text: str) -> None:
+    def _take_failure(self, generation: Generation, member: Member, text: str, culprit: object) -> None:
         if generation.newcomers:
-            self._turn_away(generation.suspects(text, member), text)
+            self._turn_away(generation.suspects(culprit, member), text)
             generation.break_up()
         elif generation.number == 0 and not generation.is_training:
             self._fail(generation, f"{member.name} stopped: {text}")
@@ -194,6 +196,7 @@ class Host:
         if not generation.can_resume:
             self._turn_away(changes, f"training has begun, and {generation.why_not}")
         elif changes:
+            debug(f"asking rank 0 for a restart, for {', '.join(member.name for member in changes)}")
             generation.supervisor.tell_first(regroup=True)
 
 

@@ -9,7 +9,8 @@ from potluck.launcher.endpoint import Endpoint
 from potluck.launcher.host import NO_FILES, Host
 from potluck.launcher.job import Job
 from potluck.launcher.shared_files import SharedFiles, list_shared_files
-from potluck.utils.errors import SettingError, say
+from potluck.utils.errors import SettingError
+from potluck.utils.log import say
 
 
 def plan_endpoint(

@@ -13,7 +13,8 @@ from potluck.config import settings
 from potluck.config.process_info import ProcessInfo
 from potluck.hardware.count import count_accelerators, count_cores
 from potluck.launcher.imports import outside_imports
-from potluck.utils.errors import PotluckError, SettingError, say
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.log import say
 
 MOST_RANKS = 256
 _HINTS = {

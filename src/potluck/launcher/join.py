@@ -14,9 +14,14 @@ from potluck.distributed.pool.link import LinkLostError
 from potluck.distributed.pool.packets import DATA, EVERYONE, ProtocolError, control
 from potluck.distributed.pool.switch import Switch
 from potluck.launcher import pooled
+from potluck.launcher.failures import RestartError, RunFailedError, RunStoppedError
 from potluck.launcher.job import Job
-from potluck.launcher.supervisor import RestartError, RunFailedError, RunStoppedError, Supervisor
-from potluck.utils.errors import PotluckError, printable, say
+from potluck.launcher.supervisor import Supervisor
+from potluck.utils import text
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import debug, say
+from potluck.utils.text import printable
+from potluck.utils.units import name_ranks
 
 
 def read_invite(path: str) -> Invite:
@@ -27,10 +32,7 @@ def read_invite(path: str) -> Invite:
         raw = Path(path).read_bytes()
     except OSError as error:
         raise PotluckError(f"cannot read {path}: {error.strerror}. Paste the invite itself instead.") from None
-    # Windows PowerShell redirects in UTF-16.
-    return Invite.decode(
-        raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    )
+    return Invite.decode(text.decode(raw, errors="replace"))
 
 
 async def join_pool(job: Job, invite: Invite, patience: float) -> None:
@@ -109,7 +111,9 @@ class _Joiner:
                 raise
             except RunFailedError as failure:
                 self._failure = failure
-                self._channel.send(control(failed=pooled.summary(failure), generation=generation))
+                self._channel.send(
+                    control(failed=pooled.summary(failure), culprit=failure.culprit, generation=generation)
+                )
 
     async def _read(self) -> None:
         try:
@@ -133,6 +137,7 @@ class _Joiner:
                 raise ProtocolError("only the host may be rank 0, which writes files")
             # At once, since the other ranks' first packets may be right behind the order.
             ranks = range(order["first_rank"], order["first_rank"] + self._job.ranks)
+            debug(f"generation {printable(order['generation'], 10)}: this machine has {name_ranks(ranks)}")
             self._switch = order["switch"] = Switch(ranks, {self._channel: None})
             self._channel.send(control(started=True, generation=order["generation"]))
         self._orders.put_nowait(order)

@@ -6,9 +6,10 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable
 
+from potluck.launcher.failures import RunFailedError, RunStoppedError
 from potluck.launcher.job import Job
-from potluck.launcher.supervisor import RunFailedError, RunStoppedError, Supervisor
-from potluck.utils.errors import say
+from potluck.launcher.supervisor import Supervisor
+from potluck.utils.log import say
 
 
 async def run_locally(job: Job, max_restarts: int = 0) -> None:

@@ -11,7 +11,8 @@ from potluck.distributed.pool.packets import DATA, Packet, ProtocolError, contro
 from potluck.launcher import pooled
 from potluck.launcher.job import MOST_RANKS
 from potluck.launcher.shared_files import SharedFiles
-from potluck.utils.errors import printable
+from potluck.utils.log import debug
+from potluck.utils.text import printable
 
 MOST_MACHINES = 64
 _MOST_FETCHES = 8
@@ -65,6 +66,8 @@ class Membership:
                 self._listener.announce(f"turned {printable(greeting.get('name'), 64)} away: {refusal}")
                 return await link.send(control(refused=refusal))
             self._open(key, greeting)
+        who = "a new link of a known machine" if greeting.get("resume") else printable(greeting.get("name"), 64)
+        debug(f"accepted {who}")
         channel = self._channels[key]
         await link.send(control(welcome=True))
         await channel.carry(link)

@@ -17,11 +17,13 @@ from potluck.distributed.pool.invite import url_of
 from potluck.launcher import pooled
 from potluck.launcher.cluster import Cluster
 from potluck.launcher.coordinator import Coordinator
+from potluck.launcher.failures import RunFailedError, RunStoppedError
 from potluck.launcher.job import Job
 from potluck.launcher.local import with_restarts
-from potluck.launcher.supervisor import RunFailedError, RunStoppedError, Supervisor
+from potluck.launcher.supervisor import Supervisor
 from potluck.utils import network
-from potluck.utils.errors import Notes, PotluckError, SettingError
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.log import Notes
 
 
 async def run_as_node(job: Job, cluster: Cluster, max_restarts: int) -> None:

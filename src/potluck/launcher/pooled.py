@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from potluck.hardware.diagnosis.builds import OLDEST_TORCH
-from potluck.utils.errors import printable, say
+from potluck.utils.log import say
+from potluck.utils.text import printable
 from potluck.utils.version import VERSION
 
 #: Raise it with any change to what launchers or ranks send each other.

@@ -11,8 +11,9 @@ from typing import Any
 import psutil
 
 from potluck.config.process_info import ProcessInfo
+from potluck.distributed import launcher_client
 from potluck.launcher.job import Job
-from potluck.utils import network
+from potluck.utils import log, network
 
 #: How long a worker has to run its own clean-up, before each harder way of stopping it.
 GRACE_SECONDS = 3
@@ -90,6 +91,8 @@ def common_environment(job: Job, info: ProcessInfo) -> dict[str, str]:
     environment = {**os.environ, **job.environment}
     if job.threads:
         environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(job.threads)
+    if log.is_verbose():
+        environment[launcher_client.VERBOSE] = "1"
     if job.is_from_a_cell:
         environment["PYTHONIOENCODING"] = "utf-8"
     if sys.platform == "win32":

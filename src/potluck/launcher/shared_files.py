@@ -20,7 +20,8 @@ from potluck.distributed.pool.paths import is_portable
 from potluck.launcher.imports import outside_imports
 from potluck.launcher.job import Job
 from potluck.utils.checksum import checksum_of
-from potluck.utils.errors import PotluckError, as_size
+from potluck.utils.errors import PotluckError
+from potluck.utils.units import as_size
 
 MOST_FILES, MOST_BYTES = 2000, 200 << 20
 _NEVER_WANTED = ("__pycache__", "node_modules")

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import json
 import secrets
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from potluck.config.process_info import ProcessInfo
 from potluck.distributed import launcher_client
+from potluck.launcher.failures import RestartError, RunFailedError, RunStoppedError
 from potluck.launcher.job import Job
 from potluck.launcher.process import (
     GRACE_SECONDS,
@@ -21,33 +21,13 @@ from potluck.launcher.process import (
     stays_suspended,
     stop,
 )
-from potluck.utils.errors import PotluckError, say
+from potluck.utils import log
+from potluck.utils.log import say
 
 #: How long the cause of a rank's lost contact has to show itself.
 _CAUSE_SECONDS = 2
 #: How long one rank may wait in `Run()` before the ranks that are not there yet are named.
 _LATE_SECONDS = 15
-
-
-class RunFailedError(PotluckError):
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class RunStoppedError(RunFailedError):
-    """The user asked for it, so it is no error to report and no reason to restart."""
-
-    @classmethod
-    def by(cls, signal_number: int) -> "RunStoppedError":
-        return cls("interrupted." if signal_number == signal.SIGINT else "terminated.", 128 + signal_number)
-
-
-class RestartError(RunFailedError):
-    """A pool's workers have ended so that they can start again with other members."""
-
-    def __init__(self) -> None:
-        super().__init__("the pool's members changed.")
 
 
 @dataclass
@@ -130,6 +110,7 @@ class Supervisor:
     async def _start(self, worker: _Worker, info: ProcessInfo, port: int) -> None:
         environment = {**self._environment, launcher_client.VARIABLE: f"{port}:{worker.token}"}
         worker.process = await start(self._job, info, environment)
+        log.debug(f"started rank {info.rank} of {info.world_size} as process {worker.process.pid}")
         self._watchers.append(asyncio.create_task(self._watch(worker, worker.process)))
         self._echoes.append(asyncio.create_task(echo(worker.process)))
 
@@ -214,7 +195,10 @@ class Supervisor:
         if worker is not None:
             worker.hung_up.set()
 
-    def _take_report(self, worker: _Worker, kind: str, text: str, status: int) -> None:
+    def _take_report(self, worker: _Worker, kind: str, text: str, status: int, culprit: int | None) -> None:
+        if kind == launcher_client.LOG:
+            return log.keep(text)
+        log.debug(f"rank {worker.rank} reports: {kind}")
         loop = asyncio.get_running_loop()
         if kind == launcher_client.RUNNING:
             if not any(other.made_run for other in self._workers):
@@ -244,7 +228,9 @@ class Supervisor:
         else:
             worker.reported = True
             loop.call_later(
-                _CAUSE_SECONDS if kind == launcher_client.PEER_LOST else 0, self.end, RunFailedError(text, status)
+                _CAUSE_SECONDS if kind == launcher_client.PEER_LOST else 0,
+                self.end,
+                RunFailedError(text, status, culprit),
             )
 
     def _name_latecomers(self) -> None:
@@ -257,6 +243,7 @@ class Supervisor:
             self._is_dismissed = True
             self.end(RunFailedError(f"rank {worker.rank} was suspended for {self._frozen_after:g} s."))
         status = await process.wait()
+        log.debug(f"rank {worker.rank} exited with status {status}")
         # Its last report may still be on the way. A forked child can keep the line open, so do not wait for long.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(worker.hung_up.wait(), 0.3)

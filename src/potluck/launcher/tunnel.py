@@ -10,7 +10,9 @@ import sys
 from collections.abc import AsyncIterator
 
 from potluck.distributed.pool.invite import check_url
-from potluck.utils.errors import PotluckError, printable, say
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
+from potluck.utils.text import printable
 
 _PATIENCE_SECONDS = 60
 #: It prints the address alone in a box. Its other lines name its terms and its API.

@@ -1,10 +1,10 @@
 """What each worker process runs: the user's script as `__main__`, with failures sent to the launcher."""
 
+import functools
 import io
 import math
 import os
 import pkgutil
-import runpy
 import signal
 import sys
 import time
@@ -14,7 +14,10 @@ from types import ModuleType
 from potluck.distributed import launcher_client
 from potluck.distributed.stop_signal import Stopped
 from potluck.launcher.after_import import AfterImport
-from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError, advice_on
+from potluck.utils import log
+from potluck.utils.compat import python_compat
+from potluck.utils.crash import advice_on, record_crash
+from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError, RankMismatchError
 
 #: Names a function to call before the script, as `module:function`.
 PROLOGUE = "POTLUCK_PROLOGUE"
@@ -22,13 +25,16 @@ PROLOGUE = "POTLUCK_PROLOGUE"
 
 def main() -> None:
     launcher_client.connect()
+    log.keep = functools.partial(launcher_client.report, launcher_client.LOG)
+    log.prefix = f"rank {os.environ['RANK']}: "
+    log.set_verbose(bool(os.environ.pop(launcher_client.VERBOSE, "")))
     owner = os.getpid()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Whole lines, so that the ranks' output does not mix and none is lost when a worker is stopped.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     del sys.argv[0]
     _take_ctrl_c_once()
-    AfterImport("accelerate.state", "potluck.integrations.stock_accelerate:steer")
+    AfterImport("accelerate.state", "potluck.integrations.accelerate.stock:steer")
     try:
         if prologue := os.environ.pop(PROLOGUE, None):
             pkgutil.resolve_name(prologue)()
@@ -39,14 +45,14 @@ def main() -> None:
                 (launcher_client.on_peer_lost or launcher_client.exit_to_restart)()
             raise
     except launcher_client.RestartRequested as error:
-        sys.last_value = error
+        record_crash(error)
     except BaseException as error:
         if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
         kind, text, status = _describe(error)
-        launcher_client.report(kind, text, status)
+        launcher_client.report(kind, text, status, error.rank if isinstance(error, RankMismatchError) else None)
         # As after an uncaught exception, so that exit handlers do not wait for the other ranks.
-        sys.last_value = error
+        record_crash(error)
         sys.exit(status)
 
 
@@ -77,8 +83,7 @@ def _run_module() -> None:
     name = sys.argv.pop(1)
     sys.modules["__main__"] = ModuleType("__main__")
     sys.path.insert(0, os.getcwd())
-    # What `python -m` itself calls.
-    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    python_compat.run_module_as_main(name)
 
 
 def _describe(error: BaseException) -> tuple[str, str, int]:

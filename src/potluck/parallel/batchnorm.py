@@ -1,5 +1,6 @@
 """BatchNorm over the global batch, on any device. torch's own SyncBatchNorm refuses CPU tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor, nn
 from potluck.data.loop_tracker import LoopTracker
 from potluck.distributed.communicator import Communicator
 from potluck.utils import wire
+from potluck.utils.compat import torch_compat
+from potluck.utils.log import Notes
 from potluck.utils.patching import ForwardPatch
 
 _STOCK_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return isinstance(module, torch_compat.BatchNorm)
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -83,8 +86,7 @@ class SharedBatchNorm(ForwardPatch):
         self.comm = comm
         self.loop_tracker = loop_tracker
 
-    # The lazy form of `torch.compiler.disable`, which would import the compiler now.
-    @torch._disable_dynamo
+    @torch_compat.disable_dynamo
     def __call__(self, input: Tensor) -> Tensor:
         norm: Any = self.module
         share = self.loop_tracker.share
@@ -95,7 +97,7 @@ class SharedBatchNorm(ForwardPatch):
         count = 0 if is_filler else input.numel() // input.shape[1]
         if self.comm.size == 1 and count > 1:
             return nn.BatchNorm1d.forward(norm, input)
-        norm._check_input_dim(input)
+        torch_compat.check_input_dim(norm, input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         total, mean, variance = self._statistics(wide, input, count)
         if norm.training and norm.track_running_stats:
@@ -143,3 +145,58 @@ def stop_nan_in_backward(loss: Tensor) -> None:
 
 def _without_nan(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
     return tuple(g if g is None or g.is_sparse else g.nan_to_num(0.0, 0.0, 0.0) for g in gradients)
+
+
+class BatchNormRegistry:
+    """The prepared models' BatchNorm layers, and whether they normalise over the global batch."""
+
+    def __init__(self, loop_tracker: LoopTracker, notes: Notes) -> None:
+        #: A backward exchanges statistics, so even a rank of weight zero has gradients to give.
+        self.is_global = False
+        self._loop_tracker = loop_tracker
+        self._notes = notes
+        self._layers: list[nn.Module] = []
+        self._patches: list[SharedBatchNorm] = []
+
+    def add(self, model: nn.Module, only_sync_layers: bool) -> None:
+        """With `only_sync_layers`, as under DistributedDataParallel, only SyncBatchNorm can see the global batch."""
+        for layer in model.modules():
+            if not is_batch_norm(layer) or layer in self._layers:
+                continue
+            self._layers.append(layer)
+            if only_sync_layers and not isinstance(layer, nn.SyncBatchNorm):
+                continue
+            if not is_stock(layer):
+                self._notes.once(
+                    f"{type(layer).__name__} has a forward of its own, so it normalises each share apart. "
+                    "For the global batch's statistics, use torch's BatchNorm layers."
+                )
+                continue
+            patch = SharedBatchNorm.find(layer) or SharedBatchNorm(layer, Communicator(), self._loop_tracker)
+            # An earlier run may have prepared it.
+            patch.loop_tracker = self._loop_tracker
+            self._patches.append(patch)
+
+    def normalise_over(self, comm: Communicator | None, sync: str) -> None:
+        """Over the shares of `comm`'s ranks; or with None, over each share apart. `sync` is for the note."""
+        if not self._patches:
+            return
+        self.is_global = comm is not None
+        for patch in self._patches:
+            patch.comm = comm or Communicator()
+        if not self.is_global:
+            self._notes.once(
+                f"BatchNorm normalises each share apart under {sync} sync, and its running statistics are "
+                "averaged. For the global batch's statistics, use --sync exact."
+            )
+
+    def running_statistics(self, only_training: bool) -> list[Tensor]:
+        layers = [layer for layer in self._layers if layer.training or not only_training]
+        return [buffer for layer in layers for buffer in layer.buffers(recurse=False) if buffer.is_floating_point()]
+
+
+def average_statistics(own: list[Tensor], weights: Sequence[float], all_values: Sequence[list[Tensor]]) -> None:
+    if total := sum(weights):
+        for mine, *theirs in zip(own, *all_values, strict=True):
+            mean = sum(weight / total * values for weight, values in zip(weights, theirs, strict=True))
+            mine.data.copy_(torch.as_tensor(mean))

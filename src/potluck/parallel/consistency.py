@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from potluck.distributed.communicator import Communicator
 from potluck.parallel.sync.exact import in_buckets
-from potluck.utils.errors import PotluckError
+from potluck.utils.errors import RankMismatchError
 from potluck.utils.tensor_bytes import bytes_of, dtype_name
 
 _FIX = "Run the same script with the same arguments and library versions on every machine."
@@ -50,8 +50,9 @@ def require_same(kind: str, outline: list[str], comm: Communicator) -> None:
     for rank, theirs in enumerate(others, start=1):
         for one, other in itertools.zip_longest(main, theirs, fillvalue="nothing more"):
             if one != other:
-                raise PotluckError(
-                    f"different {kind}s on ranks 0 and {rank}: rank 0 has {one} where rank {rank} has {other}. {_FIX}"
+                raise RankMismatchError(
+                    f"different {kind}s on ranks 0 and {rank}: rank 0 has {one} where rank {rank} has {other}. {_FIX}",
+                    rank,
                 )
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import sys
 
+from potluck.data.callback import Callback
 from potluck.data.epoch_tracker import EpochTracker
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.distributed import launcher_client
 from potluck.distributed.communicator import LEAVING
 from potluck.parallel.reducer import GradientReducer
+from potluck.utils.crash import has_crashed
 from potluck.utils.errors import PotluckError
 
 
@@ -40,6 +42,6 @@ class FlushCallback(Callback):
 
     def _leave(self, complete: bool) -> None:
         """A `break` on all ranks looks the same from here as an exception on this one, which must not be hidden."""
-        if not sys.is_finalizing() and getattr(sys, "last_value", None) is None:
+        if not sys.is_finalizing() and not has_crashed():
             with contextlib.suppress(PotluckError, launcher_client.RestartRequested):
                 self._reducer.flush(LEAVING, complete)

@@ -5,16 +5,12 @@ from dataclasses import asdict, dataclass
 import torch
 
 from potluck.config.process_info import ProcessInfo
-from potluck.config.settings import Settings
+from potluck.config.settings import SETTINGS, Settings
+from potluck.config.sync_methods import DEFAULT_SYNC
 from potluck.distributed.communicator import Communicator
 from potluck.hardware.devices import describe
 from potluck.hardware.precision import PrecisionChoice, choose
-from potluck.utils.errors import Notes
-
-_FOLLOWED = (
-    *("strategy", "replicas", "sync", "accumulate", "checkpoint_every"),
-    *("micro_batches", "activation_checkpointing", "offload_optimizer", "fused_loss"),
-)
+from potluck.utils.log import Notes
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ def resolve_across_ranks(
     mine: Settings, info: ProcessInfo, device: torch.device, comm: Communicator, notes: Notes
 ) -> ResolvedSettings:
     main = Settings(**comm.all_gather_json("potluck.Run()'s settings", asdict(mine))[0])
-    for name in _FOLLOWED:
+    for name in [name for name, setting in SETTINGS.items() if setting.follows_main]:
         if getattr(mine, name) not in (None, getattr(main, name)):
             notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
     if mine.checkpoint_dir and not main.checkpoint_dir:
@@ -62,11 +58,11 @@ def resolve_across_ranks(
 def _choose_sync(requested: str | None, info: ProcessInfo, comm: Communicator, notes: Notes) -> str:
     """`auto` is left only where there is a link to measure."""
     if comm.size == 1:
-        if requested in ("compressed", "local") and not info.machine:
+        if requested not in (None, "auto", DEFAULT_SYNC) and not info.machine:
             notes.once(f"sync {requested} is not used: one device sends nothing.")
-        return "exact"
-    requested = requested or ("exact" if info.pool_port is None else "auto")
+        return DEFAULT_SYNC
+    requested = requested or (DEFAULT_SYNC if info.pool_port is None else "auto")
     if requested == "auto" and info.pool_port is None and (comm.device_group is not None or not info.spans_machines):
         notes.once("sync auto: exact, since the devices are joined directly.")
-        return "exact"
+        return DEFAULT_SYNC
     return requested

@@ -3,16 +3,17 @@
 `p.grad` is never scaled. It holds this rank's gradients until a backward that syncs, and then the ranks' mean.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from potluck.data.shares import Share
-from potluck.parallel.batchnorm import stop_nan_in_backward
+from potluck.training.loss_scale import LossScale, all_finite
 from potluck.training.runtime import Runtime
-from potluck.training.step import LossScale, all_finite
+from potluck.training.weighted_backward import has_gradients_to_give, weighted_backward
+from potluck.utils.compat import torch_compat
 
 #: A batch's later backwards share the last one's buckets and error feedback.
 _MOST_SLOTS = 4
@@ -39,24 +40,15 @@ class DDPStyleBackward:
         if self._ranks == 1 and self.scale is None:
             self._emulating(run, loss)
             return
-        is_filler = share is not None and share.size == 0
-        # Joined statistics carry other ranks' gradients through this rank's samples.
-        contributes = part > 0 or (self._reducer.joins_statistics and not is_filler)
+        contributes = has_gradients_to_give(self._reducer, part, share)
 
         def run_backward() -> None:
-            factor = float(part > 0) if self._reducer.steps_apart else part * self._ranks
-            kept = None if contributes else self._reducer.take_gradients()
-            if not part and self._reducer.joins_statistics:
-                stop_nan_in_backward(loss)
-            # Through fp32, because a large loss scale is not an fp16 number.
-            self._emulating(run, loss.to(torch.promote_types(loss.dtype, torch.float32)) * (factor * self._unit))
-            if kept is not None:
-                # Dropped, not multiplied by zero: the mean of nothing is NaN.
-                self._reducer.take_gradients()
-                self._put(kept)
+            factor = part * self._ranks if self._reducer.method.global_gradients else float(part > 0)
+            backward = functools.partial(self._emulating, run)
+            weighted_backward(self._reducer, loss, part, factor * self._unit, contributes, backward)
 
         self._multiply(self._unit)
-        self._reducer.take_strays()
+        self._reducer.registry.take_strays()
         if syncs:
             self._sync(run_backward, share, contributes)
         else:
@@ -66,12 +58,12 @@ class DDPStyleBackward:
 
     def settle(self, part: float) -> None:
         """Before gradients are clipped or used: sync any that no backward has."""
-        if self._ranks > 1 and self._reducer.take_strays():
+        if self._ranks > 1 and self._reducer.registry.take_strays():
             self._runtime.notes.once(
                 "a gradient came from loss.backward(), so it is averaged only at the step, and never scaled for fp16. "
                 "Call the library's own backward instead."
             )
-            self._multiply(1.0 if self._reducer.steps_apart else part * self._ranks)
+            self._multiply(part * self._ranks if self._reducer.method.global_gradients else 1.0)
             self._is_unsynced = True
         if self._is_unsynced:
             self._multiply(self._unit)
@@ -86,9 +78,9 @@ class DDPStyleBackward:
             if self.scale is not None:
                 self.scale.update(self._overflowed)
         if self._overflowed:
-            self._reducer.take_gradients()
+            self._reducer.registry.take_gradients()
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
-        return not self._overflowed or self._reducer.steps_apart
+        return not self._overflowed or not self._reducer.method.global_gradients
 
     @property
     def _unit(self) -> float:
@@ -100,9 +92,9 @@ class DDPStyleBackward:
         if self._ranks == 1:
             run_backward()
         else:
-            totals, _ = self._reducer.backward_and_sum(run_backward, self._slot, samples, overlap)
+            totals, _ = self._reducer.backward_and_sync(run_backward, self._slot, samples, overlap)
             self._put(totals)
-        self._multiply(1 / (self._unit * (1 if self._reducer.steps_apart else self._ranks)))
+        self._multiply(1 / (self._unit * (self._ranks if self._reducer.method.global_gradients else 1)))
         if self.scale is not None and not all_finite(self._values()):
             self._overflowed = True
 
@@ -111,13 +103,13 @@ class DDPStyleBackward:
             run(loss)
 
     def _values(self) -> list[Tensor]:
-        gradients = (parameter.grad for parameter in self._reducer.parameters)
-        return [g._values() if g.is_sparse else g.detach() for g in gradients if g is not None]
+        gradients = (parameter.grad for parameter in self._reducer.registry.parameters)
+        return [torch_compat.sparse_values(g) if g.is_sparse else g.detach() for g in gradients if g is not None]
 
     def _multiply(self, factor: float) -> None:
         if factor != 1 and (values := self._values()):
-            torch._foreach_mul_(values, factor)
+            torch_compat.foreach_mul_(values, factor)
 
     def _put(self, gradients: dict[int, Tensor]) -> None:
         for key, gradient in gradients.items():
-            self._reducer.parameters[key].grad = gradient
+            self._reducer.registry.parameters[key].grad = gradient

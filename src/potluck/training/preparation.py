@@ -87,7 +87,7 @@ class Preparer:
             move_to_cpu(optimizer, self._reducer.strategy)
 
     def _unknown_in(self, optimizer: Optimizer) -> list[Tensor]:
-        return [p for group in optimizer.param_groups for p in group["params"] if not self._reducer.knows(p)]
+        return [p for group in optimizer.param_groups for p in group["params"] if p not in self._reducer.registry]
 
     def _prepare_loader(self, loader: DataLoader[Any]) -> Any:
         prepared = self._loaders.get(id(loader))
@@ -122,13 +122,13 @@ class Preparer:
         options = self._selector.options_for(model, loaders, optimizers, dtype, places)
         savers = (
             self._resolved.main,
-            reducer.strategy.name == "shard",
+            reducer.strategy.shards_weights,
             lambda: self._states.updates,
             self._context.notes,
         )
         reducer.add_model(model, options, lambda: apply_savers(model, *savers))
         self._context.micro_batches.models.append(model)
-        if given is not model and reducer.strategy.name == "split":
+        if given is not model and reducer.strategy.places_layers:
             self._context.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
         for optimizer in self._optimizers if reducer.strategy.is_model_parallel else ():
             self._setup_optimizer(optimizer)
@@ -140,7 +140,7 @@ class Preparer:
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
         consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self._context.comm)
         self._optimizers.append(optimizer)
-        self._reducer.optimizers.append(optimizer)
+        self._reducer.registry.optimizers.append(optimizer)
         self.adopt_new_parameters()
         self._setup_optimizer(optimizer)
         if self._resolved.main.offload_optimizer:

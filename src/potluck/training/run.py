@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from potluck.config.settings import folder_path
 from potluck.data import results
+from potluck.distributed import current_call
 from potluck.hardware.memory import in_cpu_memory
 from potluck.training.runtime import Runtime
 from potluck.utils.errors import PotluckError, SettingError
@@ -47,6 +48,7 @@ class Run:
 
     _IMPOSED: ClassVar[dict[str, Any]] = {}
 
+    @current_call.named("potluck.Run()")
     def __init__(
         self,
         *,
@@ -116,6 +118,7 @@ class Run:
     def prepare(
         self, first: Any, second: Any, /, *others: Any, dtype: torch.dtype | None = None, placement: _Placement = None
     ) -> tuple[Any, ...]: ...
+    @current_call.named("run.prepare")
     def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: _Placement = None) -> Any:
         """Ready models, optimizers, loaders and schedulers, in any order and any number of calls.
 
@@ -126,6 +129,7 @@ class Run:
         prepared = self._runtime.preparer.prepare(objects, dtype, placement)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
+    @current_call.named("run.epochs")
     def epochs(self, n: int) -> Iterator[int]:
         """Like `range(n)`, but a run that resumes starts at the epoch where it stands."""
         if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
@@ -135,6 +139,7 @@ class Run:
             raise PotluckError(f"the ranks ask for different numbers of epochs: {wanted}. Give all the same arguments.")
         return self._runtime.epoch_tracker.run_epochs(int(n))
 
+    @current_call.named("run.backward")
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
         """Replaces `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
 
@@ -153,6 +158,7 @@ class Run:
         else:
             self._engine.backward(loss, count, retain_graph)
 
+    @current_call.named("run.gather")
     def gather(self, x: _T, *, pad: float | None = None) -> _T:
         """Inside a loader's loop: per-sample results for the global batch, in its order, on every rank.
 
@@ -162,10 +168,12 @@ class Run:
         gathered: _T = results.gather(x, self._runtime.loop_tracker.share, self._comm, pad)
         return gathered
 
+    @current_call.named("run.mean")
     def mean(self, value: Any, count: Any = None) -> Any:
         """The global mean of the ranks' means, weighted as in `backward`. It is the same on every rank."""
         return self._runtime.mean(value, count)
 
+    @current_call.named("run.clip_grad_norm_")
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the global gradient and return its norm. On a batch that ends no step, it clips nothing and gives 0."""
         if self._engine.holds:
@@ -176,12 +184,14 @@ class Run:
         """The run's precision, for code outside a prepared model's `forward`."""
         return self._runtime.autocast()
 
+    @current_call.named("run.state_dict")
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
         with in_cpu_memory():
             self._runtime.reducer.flush_if_diverged("run.state_dict")
             return self._runtime.reducer.strategy.weights(model, copy=True)
 
+    @current_call.named("run.save")
     def save(self, dir: str | os.PathLike[str]) -> None:
         """Add a checkpoint to a folder: everything prepared, and the place in the data. Call it on all ranks.
 
@@ -199,6 +209,7 @@ class Run:
             )
         self._runtime.checkpointer.save(folder, "run.save")
 
+    @current_call.named("run.load")
     def load(self, dir: str | os.PathLike[str]) -> None:
         """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""
         # A pool that starts the script again has already gone past this call.
@@ -212,6 +223,7 @@ class Run:
         if self.is_main:
             builtins.print(*values, **{"flush": True, **options})
 
+    @current_call.named("run.log")
     def log(self, values: Mapping[str, Any], *, mean: bool = False, count: Any = None) -> None:
         """Write rank 0's values, with the step, to `log_to`.
 

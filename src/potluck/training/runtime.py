@@ -42,7 +42,8 @@ from potluck.training.report.trackers import open_tracker
 from potluck.training.report.waits import MeanWaits
 from potluck.training.step import StepEngine
 from potluck.training.strategy_selector import StrategySelector
-from potluck.utils.errors import Notes, advise_on_uncaught_errors
+from potluck.utils.crash import advise_on_uncaught_errors
+from potluck.utils.log import Notes, debug
 
 _CHECKPOINTS_KEPT = 3
 
@@ -61,6 +62,7 @@ class Runtime:
         self.device = device = claim_device(info, notes)
         self.comm = comm = connect(info, device, notes)
         self.resolved = resolved = resolve_across_ranks(settings, info, device, comm, notes)
+        debug(f"runs {resolved.precision} on {device}, with sync {resolved.sync}")
         randomness.adopt_main_generator(comm, "potluck.Run()'s random state")
 
         is_joiner = bool(info.machine) and info.rank != info.local_rank
@@ -126,7 +128,7 @@ class Runtime:
         )
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if comm.rank == 0 else []
-        self.metric_logger = MetricLogger(self.trackers, comm, notes, lambda: self.reducer.steps_per_exchange)
+        self.metric_logger = MetricLogger(self.trackers, comm, notes, lambda: self.reducer.method.steps_per_exchange)
         self._mean_waits = MeanWaits(notes)
 
         callbacks = self.loop_tracker.callbacks

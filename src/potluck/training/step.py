@@ -9,47 +9,20 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from potluck.data.loop_tracker import LoaderPass, LoopTracker
+from potluck.data.loader_pass import LoaderPass
+from potluck.data.loop_tracker import LoopTracker
 from potluck.data.results import weight_of
 from potluck.data.shares import Share
-from potluck.parallel.batchnorm import stop_nan_in_backward
 from potluck.parallel.reducer import GradientReducer
-from potluck.utils.errors import Notes, PotluckError, SettingError
+from potluck.training.loss_scale import LossScale, all_finite
+from potluck.training.weighted_backward import has_gradients_to_give, weighted_backward
+from potluck.utils.compat import torch_compat
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.log import Notes
 
 _LOOSE_BATCH = Share((), 0)
-
-
-class LossScale:
-    """Halves on an overflow, and doubles after a long run without one."""
-
-    GROWTH_INTERVAL = 2000
-    _MOST_SKIPS = 50
-
-    def __init__(self) -> None:
-        self.value = 2.0**16
-        self._good = 0
-        self._skipped = 0
-
-    def state_dict(self) -> tuple[float, int]:
-        return self.value, self._good
-
-    def load_state_dict(self, state: tuple[float, int]) -> None:
-        self.value, self._good = state
-
-    def update(self, overflowed: bool) -> None:
-        self._good, self._skipped = (0, self._skipped + 1) if overflowed else (self._good + 1, 0)
-        if overflowed:
-            self.value = max(self.value / 2, 2.0**-14)
-        elif self._good % self.GROWTH_INTERVAL == 0:
-            self.value = min(self.value * 2, 2.0**32)
-        if self._skipped >= self._MOST_SKIPS:
-            raise PotluckError(
-                f"{self._skipped} steps in a row overflowed in fp16 at any loss scale, so nothing is being learnt. "
-                "The loss or the model's own values are not finite: use precision bf16 or fp32, and check the data."
-            )
 
 
 @dataclass
@@ -134,7 +107,10 @@ class StepEngine:
         self.step, self._batches, self._ends_step = state["step"], state["batches"], not state["batches"]
         if self._scale and state["loss_scale"]:
             self._scale.load_state_dict(state["loss_scale"])
-        self._slots = {ordinal: _Slot(**slot) for ordinal, slot in state["slots"].items()}
+        self._slots = {
+            ordinal: _Slot(slot["gradients"], slot["weight"], slot["unit"], slot["last_total"])
+            for ordinal, slot in state["slots"].items()
+        }
         self._has_restored_gradients = not self._ends_step
 
     def optimizer_called(self) -> None:
@@ -163,21 +139,21 @@ class StepEngine:
             by_samples = count is None and share is not None and share.total
             guess = 2.0 ** round(math.log2(slot.last_total))
             nominal = share.total * self._accumulate if share and by_samples else guess
-            if self._reducer.steps_apart and self._ends_step and weight:
+            if not self._reducer.method.global_gradients and self._ends_step and weight:
                 # This rank's weight is the total, which spares a pass over the gradients.
                 nominal = weight
             slot.unit = (self._scale.value if self._scale else 1.0) / nominal
-        earlier = self._reducer.take_gradients()
+        earlier = self._reducer.registry.take_gradients()
         try:
             totals = self._propagate(loss, weight, slot, share, retain_graph)
         finally:
-            self._reducer.take_gradients()
-            self._add_gradients(earlier)
-        self._add_gradients(totals)
+            self._reducer.registry.take_gradients()
+            self._reducer.registry.add_gradients(earlier)
+        self._reducer.registry.add_gradients(totals)
 
     def _place_restored_gradients(self) -> None:
         """Not at the load, which may come before `prepare`."""
-        self._has_restored_gradients, parameters = False, self._reducer.parameters
+        self._has_restored_gradients, parameters = False, self._reducer.registry.parameters
         strategy = self._reducer.strategy
         for slot in self._slots.values():
             if any(key >= len(parameters) or parameters[key].shape != g.shape for key, g in slot.gradients.items()):
@@ -197,9 +173,9 @@ class StepEngine:
             return share
         self.has_run, self._share, self._ordinal = True, share, 0
         self.stepped = self._counted = self._overflowed = False
-        dealt = share if self._loop is not None and share is not None else _LOOSE_BATCH
-        self._batches = 1 if self._ends_step else self._batches + dealt.begins_batch
-        self._ends_step = dealt.ends_batch and (self._batches >= self._accumulate or dealt.is_last)
+        batch = share if self._loop is not None and share is not None else _LOOSE_BATCH
+        self._batches = 1 if self._ends_step else self._batches + batch.begins_batch
+        self._ends_step = batch.ends_batch and (self._batches >= self._accumulate or batch.is_last)
         return share
 
     def _propagate(
@@ -207,33 +183,22 @@ class StepEngine:
     ) -> dict[int, Tensor]:
         """The final gradients, if this batch ends a step."""
         assert slot.unit is not None
-        unit, reducer, strategy = slot.unit, self._reducer, self._reducer.strategy
-        is_filler = share is not None and share.size == 0
-        contributes = weight > 0 or (reducer.joins_statistics and not is_filler)
-        keeps = contributes or strategy.sums_in_backward
+        unit, reducer = slot.unit, self._reducer
+        contributes = has_gradients_to_give(reducer, weight, share)
 
         def run_backward() -> None:
-            if keeps:
-                self._add_gradients(slot.gradients)
-            if not weight and reducer.joins_statistics:
-                stop_nan_in_backward(loss)
-            if weight or loss.requires_grad:
-                # Through fp32, because a large loss scale is not an fp16 number.
-                widened = loss.to(torch.promote_types(loss.dtype, torch.float32))
-                weighted = widened * (weight * unit * strategy.loss_factor)
-                strategy.backward(lambda: weighted.backward(retain_graph=retain_graph), contributes)
-            if not keeps:
-                # Dropped, not multiplied by zero: the mean of nothing is NaN.
-                self._reducer.take_gradients()
-                self._add_gradients(slot.gradients)
+            reducer.registry.add_gradients(slot.gradients)
+            weighted_backward(
+                reducer, loss, weight, weight * unit, contributes, lambda own: own.backward(retain_graph=retain_graph)
+            )
             slot.gradients = {}
 
         slot.weight += weight
         if self._ends_step and not self._alone:
-            totals, total = reducer.backward_and_sum(run_backward, self._ordinal, slot.weight, overlap=contributes)
+            totals, total = reducer.backward_and_sync(run_backward, self._ordinal, slot.weight, overlap=contributes)
         else:
             reducer.backward(run_backward)
-            totals, total = self._reducer.take_gradients(), slot.weight
+            totals, total = self._reducer.registry.take_gradients(), slot.weight
         if not self._ends_step:
             slot.gradients = totals
             return {}
@@ -242,13 +207,15 @@ class StepEngine:
 
     def _unscale(self, totals: dict[int, Tensor], divisor: float) -> dict[int, Tensor]:
         strategy = self._reducer.strategy
-        values = [total._values() if total.is_sparse else strategy.local(total) for total in totals.values()]
+        values = [
+            torch_compat.sparse_values(total) if total.is_sparse else strategy.local(total) for total in totals.values()
+        ]
         if values and not math.isclose(divisor, 1.0, rel_tol=1e-15):
-            torch._foreach_div_(values, divisor)
+            torch_compat.foreach_div_(values, divisor)
         # Sums are the same on every rank, so all ranks reach the same verdict.
         overflowed = self._scale is not None and not strategy.on_all_ranks(all_finite(values))
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
-        self._conclude(overflowed and not self._reducer.steps_apart)
+        self._conclude(overflowed and self._reducer.method.global_gradients)
         if self._scale is not None:
             self._scale.update(overflowed)
         return {} if overflowed else totals
@@ -259,17 +226,3 @@ class StepEngine:
         if self.stepped and not self._counted:
             self.step += 1
             self._counted = True
-
-    def _add_gradients(self, gradients: dict[int, Tensor]) -> None:
-        parameters = self._reducer.parameters
-        for key, gradient in gradients.items():
-            held = parameters[key].grad
-            if held is None:
-                parameters[key].grad = gradient
-            else:
-                parameters[key].grad = gradient + held if held.is_sparse else held.add_(gradient)
-
-
-def all_finite(values: list[Tensor]) -> bool:
-    largest = [torch.linalg.vector_norm(value, math.inf).float() for value in values if value.numel()]
-    return not largest or bool(torch.stack(largest).isfinite().all())

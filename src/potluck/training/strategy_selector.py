@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from potluck.config.sync_methods import DEFAULT_SYNC
 from potluck.data.loader import LoaderContext
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.parallel.balancing.topology import Topology
@@ -80,7 +81,7 @@ class StrategySelector:
                 self._adopt(name, says=False)
             else:
                 self._adopt("replicate", says=True)
-        if placement is not None and self._reducer.strategy.name != "split":
+        if placement is not None and not self._reducer.strategy.places_layers:
             context.notes.once(f"placement is set aside: it is for split, and this is {self._reducer.strategy.name}.")
         return PrepareOptions(dtype, placement, lambda: fitting().activations())
 
@@ -98,7 +99,7 @@ class StrategySelector:
             elif says and main.replicas not in (None, comm.size):
                 notes.once("replicas is set aside: under replicate each device is one. Add --strategy shard or split.")
             return
-        if main.sync in ("compressed", "local"):
+        if main.sync not in (None, "auto", DEFAULT_SYNC):
             notes.once(f"sync {main.sync} is set aside: {name} is always exact. It works with --strategy replicate.")
         if self._topology.is_pool and name == "shard":
             notes.once("shard sends the whole model three times a step. On a slow link, split is much faster.")

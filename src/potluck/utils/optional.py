@@ -1,4 +1,4 @@
-"""Imports the library that an integration is for, or says how to install it."""
+"""Imports a library that Potluck does not depend on, or says how to install it."""
 
 import importlib
 from types import ModuleType

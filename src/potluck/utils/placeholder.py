@@ -6,13 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 
 _ABOUT = frozenset(
     """shape size dim ndim ndimension numel nelement __len__ dtype element_size itemsize nbytes device get_device
     layout is_cpu is_cuda is_mps is_xpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex
-    requires_grad is_leaf grad grad_fn _base _version _backward_hooks __hash__""".split()  # noqa: SIM905
-)
+    requires_grad is_leaf grad grad_fn __hash__""".split()  # noqa: SIM905
+).union(torch_compat.AUTOGRAD_ATTRIBUTES)
 
 
 def name_of(function: Any) -> str:
@@ -29,7 +30,7 @@ class PlaceholderTensor(Tensor):
     @classmethod
     def shaped(cls, shape: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool = False) -> Self:
         options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
-        return Tensor._make_wrapper_subclass(cls, shape, **options)  # type: ignore[return-value, arg-type, unused-ignore]
+        return torch_compat.tensor_without_storage(cls, shape, **options)  # type: ignore[no-any-return]
 
     @classmethod
     def compute(cls, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -39,7 +40,7 @@ class PlaceholderTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not needs_no_values(func):
             return cls.compute(func, args, kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     @classmethod

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_COMPILED = "_orig_mod"
+from potluck.utils.compat import torch_compat
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    return model.get_submodule(_COMPILED) if _COMPILED in model._modules else model
+    return model.get_submodule(torch_compat.COMPILED) if torch_compat.is_compiled(model) else model
 
 
 def plain_key(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part != _COMPILED)
+    return ".".join(part for part in key.split(".") if part != torch_compat.COMPILED)
 
 
 def weights_of(model: nn.Module, copy: bool) -> dict[str, Any]:
@@ -32,7 +32,8 @@ def plain_state(state: dict[str, Any], take: Callable[[Tensor], Tensor]) -> dict
         if isinstance(value, Tensor) and id(value) not in taken:
             taken[id(value)] = take(value)
         weights[plain_key(key)] = taken.get(id(value), value)
-    weights._metadata = {plain_key(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    metadata = {plain_key(key): value for key, value in torch_compat.state_metadata(state).items()}
+    torch_compat.set_state_metadata(weights, metadata)
     return weights  # type: ignore[no-any-return]
 
 

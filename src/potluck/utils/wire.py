@@ -1,34 +1,36 @@
-"""Nested plain values and tensors as bytes, and back. Unlike pickle, decoding runs none of a peer's code."""
+"""Nested plain values and tensors as bytes, and back. Unlike pickle, decoding runs none of a peer's code.
+
+This is a stored format too, since Lightning's checkpoints hold these bytes: only add to it.
+"""
 
 import dataclasses
 import json
 import math
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from potluck.utils.errors import PotluckError
+from potluck.utils.nested import Containers
 from potluck.utils.tensor_bytes import bytes_of, dtype_name, dtype_named, tensor_from
 
 _LENGTH = struct.Struct("<I")
+_CONTAINERS = Containers({"tuple": tuple}, {"dict": dict})
 
 
 def encode(value: Any) -> bytes:
     """Any mapping or dataclass arrives as a dict, and a named tuple as a tuple."""
     blobs: list[memoryview | bytes] = []
 
-    def outline(item: Any) -> Any:
+    def encode_leaf(item: Any, path: str) -> Any:
         if isinstance(item, np.generic):
             item = item.item()
-        if item is None or isinstance(item, bool | int | float | str):
+        if item is None or isinstance(item, int | float | str):
             return item
-        if isinstance(item, list | range):
-            return [outline(part) for part in item]
-        if isinstance(item, tuple):
-            return {"tuple": [outline(part) for part in item]}
+        if isinstance(item, range):
+            return list(item)
         if isinstance(item, torch.Tensor):
             blobs.append(bytes_of(item))
             return {"tensor": [dtype_name(item.dtype), list(item.shape)]}
@@ -38,16 +40,15 @@ def encode(value: Any) -> bytes:
         if isinstance(item, bytes):
             blobs.append(item)
             return {"bytes": len(item)}
-        if isinstance(item, Mapping):
-            return {"dict": [[outline(key), outline(part)] for key, part in item.items()]}
         if dataclasses.is_dataclass(item):
-            return outline({field.name: getattr(item, field.name) for field in dataclasses.fields(item)})
+            fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+            return _CONTAINERS.outline(fields, encode_leaf)
         raise PotluckError(
             f"a {type(item).__name__} cannot be sent between ranks. "
             "Use tensors, arrays, numbers or strings, in tuples, lists or dicts."
         )
 
-    text = json.dumps(outline(value), separators=(",", ":")).encode()
+    text = json.dumps(_CONTAINERS.outline(value, encode_leaf), separators=(",", ":")).encode()
     return b"".join([_LENGTH.pack(len(text)), text, *blobs])
 
 
@@ -60,16 +61,7 @@ def decode(message: bytes) -> Any:
         position += size
         return view[position - size : position]
 
-    def build(item: Any) -> Any:
-        if isinstance(item, list):
-            return [build(part) for part in item]
-        if not isinstance(item, dict):
-            return item
-        ((kind, detail),) = item.items()
-        if kind == "tuple":
-            return tuple(build(detail))
-        if kind == "dict":
-            return dict(build(detail))
+    def decode_leaf(kind: str, detail: Any) -> Any:
         if kind == "bytes":
             return bytes(take(detail))
         name, shape = detail
@@ -78,4 +70,4 @@ def decode(message: bytes) -> Any:
             return tensor_from(take(math.prod(shape) * dtype.itemsize), dtype, shape)
         return np.frombuffer(take(math.prod(shape) * np.dtype(name).itemsize), name).reshape(shape).copy()
 
-    return build(json.loads(bytes(view[_LENGTH.size : position])))
+    return _CONTAINERS.rebuild(json.loads(bytes(view[_LENGTH.size : position])), decode_leaf)

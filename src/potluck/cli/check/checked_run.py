@@ -20,8 +20,9 @@ from potluck.cli.check import causes, determinism
 from potluck.cli.check.comparison import FINDINGS
 from potluck.config.process_info import CHECK_VARIABLE
 from potluck.data import fingerprint, randomness
+from potluck.data.callback import Callback
 from potluck.data.loader import PreparedLoader
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.training.run import Run
 from potluck.utils import wire
 from potluck.utils.errors import PeerLostError
@@ -129,7 +130,7 @@ class CheckedRun(Run, Callback):
         losses, sketches, drew = zip(
             *(r for rank, r in enumerate(reports) if not share or share.sizes[rank]), strict=True
         )
-        facts = count is not None, any(drew), self._runtime.reducer.joins_statistics
+        facts = count is not None, any(drew), self._runtime.reducer.norms.is_global
         evidence = causes.Evidence(one["loss"], one["sketch"], list(losses), list(sketches), *facts)
         self._differ(what, detail, causes.cause_of(evidence, self._tolerance))
 
@@ -194,7 +195,7 @@ class CheckedRun(Run, Callback):
             for name, parameter in model.named_parameters():
                 is_taken = name in self._labels.values()
                 self._labels.setdefault(parameter, f"{name} (#{len(self._labels)})" if is_taken else name)
-        parameters = self._runtime.reducer.parameters
+        parameters = self._runtime.reducer.registry.parameters
         self._names = {p: self._labels.get(p, f"parameter {key}") for key, p in enumerate(parameters)}
         coarsest = max((torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()), default=0.0)
         self._tolerance = min(max(1e-9, 400 * coarsest), 0.02)

@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 
 from potluck.config.process_info import CHECK_VARIABLE
+from potluck.launcher.failures import RunFailedError, RunStoppedError
 from potluck.launcher.job import Job
 from potluck.launcher.local import run_locally
-from potluck.launcher.supervisor import RunFailedError, RunStoppedError
 from potluck.launcher.worker import PROLOGUE
-from potluck.utils.errors import PotluckError, say
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
 
 #: What rank 0 has found so far. It is rewritten as the run goes, since the script may end at any point.
 FINDINGS = "findings.json"

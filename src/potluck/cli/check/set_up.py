@@ -53,10 +53,10 @@ def main() -> None:
     data, start = TensorDataset(points, (points[:, 0] > 0).long()), _flat(model.state_dict())
     expected = _train(copy.deepcopy(model), DataLoader(data, size), None)
     error = float((_train(model, DataLoader(data, _BATCH), run) - expected).norm() / (expected - start).norm())
-    allowed = max(_TOLERANCES[name] for name in runtime.resolved.precisions) if runtime.reducer.is_exact else 0.9
+    allowed = max(_TOLERANCES[name] for name in runtime.resolved.precisions) if runtime.reducer.method.is_exact else 0.9
     ran = (
         f"{run.world_size} rank(s) on {run.device.type}, {'/'.join(dict.fromkeys(runtime.resolved.precisions))}, "
-        f"{runtime.reducer.strategy.name}, {'exact' if runtime.reducer.is_exact else 'inexact'} sync"
+        f"{runtime.reducer.strategy.name}, {'exact' if runtime.reducer.method.is_exact else 'inexact'} sync"
     )
     if not error <= allowed:
         sys.exit(f"{ran}: the weights are off plain PyTorch's by {error:.1%} of their change. Run `potluck doctor`.")

@@ -14,7 +14,7 @@ from potluck.launcher.host import Host
 from potluck.launcher.job import Job
 from potluck.launcher.join import join_pool
 from potluck.launcher.local import run_locally
-from potluck.utils.errors import say
+from potluck.utils.log import say
 
 
 def _job(ranks: int, cpu: bool) -> Job:

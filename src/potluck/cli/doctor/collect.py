@@ -17,7 +17,8 @@ import psutil
 from potluck.hardware.diagnosis import probe
 from potluck.hardware.diagnosis.system import system_facts
 from potluck.utils import network
-from potluck.utils.errors import PotluckError, say
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
 
 _QUIET_SECONDS = 8
 #: These keep a probe from writing caches, and from claiming a GPU's whole memory.

@@ -11,7 +11,8 @@ from potluck.cli.doctor.saved import read_facts
 from potluck.cli.doctor.script import examine, read_script
 from potluck.hardware.diagnosis.facts import Facts
 from potluck.hardware.diagnosis.rules import by_severity, diagnose
-from potluck.utils.errors import SettingError, printable
+from potluck.utils.errors import SettingError
+from potluck.utils.text import printable
 
 
 def doctor(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from potluck.hardware.diagnosis.facts import Facts, spelt
-from potluck.utils.errors import printable
+from potluck.utils.text import printable
 
 _SHOWN = ("torchvision", "torchaudio", "torch-xla", "tensorflow", "tensorflow-gpu", "tensorflow-cpu", "jax", "numpy")
 _LABEL = 10

@@ -19,6 +19,7 @@ from potluck.config.settings import nearest
 from potluck.parallel.footprint import calls
 from potluck.parallel.footprint.trace import Workload
 from potluck.utils import tree
+from potluck.utils.compat import torch_compat, transformers_compat
 from potluck.utils.errors import PotluckError, SettingError
 
 #: To suggest when a name is unknown, along with those in the user's cache.
@@ -82,7 +83,7 @@ def _from_config(request: Request) -> nn.Module:
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = 0
     for kind in kinds:
-        if type(config) in kind._model_mapping:
+        if transformers_compat.has_model_for(kind, config):
             with torch.device("meta"):
                 return kind.from_config(config, dtype=torch.float32)  # type: ignore[no-any-return]
     raise SettingError(
@@ -136,7 +137,7 @@ def _made_up_batch(model: nn.Module, task: str, length: int | None) -> tuple[Cal
     """It suits the model's first layer."""
     config, keyword = getattr(model, "config", None), getattr(model, "main_input_name", None)
     first = next(
-        (m for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear | nn.modules.conv._ConvNd)), None
+        (m for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear | torch_compat.Convolution)), None
     )
     if isinstance(first, nn.Embedding):
         most = getattr(config, "max_position_embeddings", None) or sys.maxsize
@@ -144,7 +145,7 @@ def _made_up_batch(model: nn.Module, task: str, length: int | None) -> tuple[Cal
             raise SettingError(f"--length is {length}, but this model takes at most {most} tokens.")
         length = length or min(_TOKENS, most)
         shape: tuple[int, ...] = (length,)
-    elif isinstance(first, nn.modules.conv._ConvNd):
+    elif isinstance(first, torch_compat.Convolution):
         length = length or _PIXELS
         shape = (first.in_channels, *[length] * len(first.kernel_size))
     elif isinstance(first, nn.Linear):

@@ -21,7 +21,7 @@ from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.balancing.topology import parts_by_memory
 from potluck.parallel.footprint.peaks import DeviceSlot, Footprint, Peak, simplest_first
 from potluck.parallel.strategies.split import stages
-from potluck.parallel.sync.gradient_codec import compressed_bytes
+from potluck.parallel.sync.gradient_encoder import compressed_bytes
 
 _FLAGS = ("precision", "replicas", "micro_batches", "activation_checkpointing", "offload_optimizer", "fused_loss")
 

@@ -11,7 +11,8 @@ from potluck.cli.plan.request import Request
 from potluck.hardware.devices import name_of
 from potluck.hardware.headroom import size_of
 from potluck.parallel.footprint.peaks import Footprint
-from potluck.utils.errors import PotluckError, as_size
+from potluck.utils.errors import PotluckError
+from potluck.utils.units import as_size
 
 #: One device is simpler, so it is advised unless several are this much faster or cheaper.
 _WORTH_SEVERAL = 1.25

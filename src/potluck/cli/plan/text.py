@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from potluck.utils.errors import as_size, as_time
 from potluck.utils.tables import as_table
+from potluck.utils.units import as_size, as_time
 
 _KINDS = ("weights", "gradients", "optimizer", "activations", "scratch", "peak_tensor", "allowance", "memory")
 _HEADINGS = ("GiB on", "weights", "gradients", "optimizer", "activations", "scratch", "peak", "allowance", "of")

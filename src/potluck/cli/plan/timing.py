@@ -18,7 +18,7 @@ from potluck.parallel.footprint.peaks import Footprint
 from potluck.parallel.footprint.trace import Trace, at_batch
 from potluck.parallel.memory.apply import apply_savers
 from potluck.utils import tree
-from potluck.utils.errors import Notes
+from potluck.utils.log import Notes
 
 #: The parts of a data sheet's rates that training reaches. These are guesses.
 _FP32_USE, _TENSOR_USE, _BANDWIDTH_USE = 0.7, 0.55, 0.75

@@ -22,7 +22,8 @@ from potluck.distributed.pool.identity import HostIdentity
 from potluck.distributed.pool.invite import Invite, url_of
 from potluck.distributed.pool.link import Link, LinkLostError, NotTrustedError
 from potluck.distributed.pool.packets import ProtocolError
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 
 #: Calls through a relay that have yet to show the invite. A new one pushes out the oldest.
 _MOST_UNPROVEN = 64

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from potluck.config.process_info import ProcessInfo
+from potluck.distributed.bytes_backend import BytesBackend
 from potluck.distributed.pool.frames import Header
 from potluck.distributed.pool.mailbox import Mailbox
 from potluck.distributed.pool.packets import EVERYONE
@@ -95,7 +96,7 @@ def _combine(parts: Sequence[Tensor], options: Any) -> Tensor:
     return total / len(parts) if name == "AVG" else total
 
 
-class PoolGroup(dist.ProcessGroup):
+class PoolGroup(dist.ProcessGroup, BytesBackend):
     def __init__(self, mailbox: Mailbox, rank: int, ranks: list[int], name: str, whole_pool: bool) -> None:
         super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type, unused-ignore]
         self._mailbox = mailbox
@@ -158,7 +159,6 @@ class PoolGroup(dist.ProcessGroup):
         return self._later(lambda: _fill(parts, self._collect(header, tensor)), parts)
 
     def all_gather_bytes(self, message: bytes, messages: list[bytes]) -> _Work:
-        """Potluck's own: the ranks' messages may differ in length. They are added to `messages`."""
         self._issued += 1
         header = Header("post", "uint8", (len(message),), self._number, self._issued)
         for target in self._everyone_else:
@@ -229,7 +229,6 @@ class PoolGroup(dist.ProcessGroup):
         return self._later(lambda: tensor.copy_(self._receive(source, header, tensor)), tensors)
 
     def receive_bytes(self, size: int, source: int) -> bytearray:
-        """Potluck's own: a `recv` on the caller's thread, so that one slow rank does not hold up another's."""
         return self._mailbox.receive(self._ranks[source], Header("send", "uint8", (size,), self._number, 0)).payload
 
     def _unsupported(self, *_: Any, **__: Any) -> Any:

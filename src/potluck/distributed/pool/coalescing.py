@@ -1,4 +1,4 @@
-"""Connections that read a slow link in gulps.
+"""Connections that read a slow link in larger pieces.
 
 Bytes trickle in one segment at a time, and waking Python for each takes a tenth of a core at 20 Mbit/s. So a connection
 that holds part of a frame rests for a moment before it reads on.
@@ -10,6 +10,8 @@ from websockets.asyncio.client import ClientConnection
 from websockets.asyncio.connection import Connection
 from websockets.asyncio.server import ServerConnection
 
+from potluck.utils.compat import websockets_compat
+
 _SMALL_READ, _REST_SECONDS = 16 * 1024, 0.004
 
 
@@ -17,13 +19,12 @@ class _Coalescing(Connection):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         transport: Any = self.transport
-        if len(data) < _SMALL_READ and getattr(self.protocol.reader, "buffer", None) and transport.is_reading():
+        if len(data) < _SMALL_READ and websockets_compat.holds_part_of_a_frame(self) and transport.is_reading():
             transport.pause_reading()
             self.loop.call_later(_REST_SECONDS, self._read_on)
 
     def _read_on(self) -> None:
-        # Unless websockets itself has paused meanwhile, for a full queue.
-        if not getattr(self.recv_messages, "paused", False) and not self.transport.is_closing():
+        if not websockets_compat.has_paused_reading(self) and not self.transport.is_closing():
             self.transport.resume_reading()
 
 

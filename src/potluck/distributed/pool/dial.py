@@ -16,7 +16,9 @@ from potluck.distributed.pool.identity import fingerprint_of, joiner_context
 from potluck.distributed.pool.invite import Invite
 from potluck.distributed.pool.link import Link, LinkLostError, NotTrustedError
 from potluck.distributed.pool.packets import ProtocolError, control
-from potluck.utils.errors import Notes, PotluckError, printable
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes, debug
+from potluck.utils.text import printable
 
 _ASK_AGAIN = "Ask the host for the invite that it printed last."
 
@@ -67,6 +69,7 @@ async def _keep_up(
             await asyncio.sleep(TICK_SECONDS)
             if channel.loss is not None or not (carrying.done() or channel.quiet >= DOUBT_SECONDS):
                 continue
+            debug(f"the link to the host has {'closed' if carrying.done() else 'gone quiet'}")
             try:
                 fresh, answer = await _call(invite, context, {"channel": name, "resume": True}, haste)
             except (_NotYetError, PotluckError):

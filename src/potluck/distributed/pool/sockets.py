@@ -1,7 +1,6 @@
 """WebSocket clients and servers, set up for bulk ciphertext."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,19 +16,19 @@ from potluck.distributed.pool.coalescing import CoalescingClient
 from potluck.distributed.pool.handshake_limits import HandshakeLimiter
 from potluck.distributed.pool.packets import MAX_BODY
 from potluck.utils.errors import PotluckError
+from potluck.utils.log import debug, library_logger
 
 HANDSHAKE_SECONDS = 10
 DIAL_ERRORS = (OSError, EOFError, WebSocketException)
 
-# A stranger's failed handshake is not the user's problem.
-_SILENT = logging.Logger("potluck.websockets", level=logging.CRITICAL + 1)
 _OPTIONS: dict[str, Any] = {
     "compression": None,
     "max_size": 2 * MAX_BODY,
     "max_queue": 4,
     "open_timeout": HANDSHAKE_SECONDS,
     "close_timeout": 2,
-    "logger": _SILENT,
+    # A stranger's failed handshake is not the user's problem, so these are only diagnostics.
+    "logger": library_logger("websockets"),
     # A ping tests one hop and queues behind data. Links have an end-to-end heartbeat instead.
     "ping_interval": None,
 }
@@ -43,8 +42,16 @@ async def dial(
     # A proxy that the environment names is honoured. Loopback goes direct, unless it is wss:// and the proxy is here.
     proxies = [proxy for scheme, proxy in getproxies().items() if scheme != "no"]
     is_out_of_reach = _is_local(url) and not (url.startswith("wss:") and all(map(_is_local, proxies)))
+    # The path holds a room's name, and what comes before an @ may be a password.
+    address = urlsplit(url).netloc.rpartition("@")[2]
+    debug(f"dialling {address}")
     try:
         return await connect(url, proxy=None if is_out_of_reach or direct else True, **options)
+    except DIAL_ERRORS as error:
+        # websockets' own messages may quote the whole URL.
+        cause = type(error).__name__ if isinstance(error, WebSocketException) else describe_failure(error)
+        debug(f"dialling {address} failed: {cause}")
+        raise
     except ImportError:
         raise PotluckError("a SOCKS proxy needs a package: pip install 'python-socks[asyncio]'") from None
 

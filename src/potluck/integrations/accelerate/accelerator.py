@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.config import settings
-from potluck.integrations import stock_accelerate
-from potluck.integrations.accelerate import arguments, operations
+from potluck.integrations.accelerate import arguments, operations, stock
 from potluck.integrations.accelerate.loader import LoaderOptions
 from potluck.integrations.accelerate.metrics import gather_real_samples
 from potluck.integrations.accelerate.options import (
@@ -22,6 +21,7 @@ from potluck.integrations.accelerate.preparing import PrepareMixin
 from potluck.integrations.accelerate.state import AcceleratorState
 from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
 from potluck.parallel import consistency
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import SettingError
 
 _CANNOT_RESUME = (
@@ -88,7 +88,7 @@ class Accelerator(PrepareMixin):
         #: By autograd's numbering. As under DistributedDataParallel, a loss from inside `no_sync` does not sync later.
         self._made_in_no_sync = range(0)
         if not self._IS_EXACT:
-            stock_accelerate.show_the_ranks(cpu)
+            stock.show_the_ranks(cpu)
 
     @property
     def sync_gradients(self) -> bool:
@@ -126,7 +126,9 @@ class Accelerator(PrepareMixin):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """The loss is divided by `gradient_accumulation_steps`. Outside `no_sync`, gradients become the ranks' mean."""
         runtime, steps = self._runtime, self.gradient_accumulation_steps
-        was_made_in_no_sync = loss.grad_fn is not None and loss.grad_fn._sequence_nr() in self._made_in_no_sync
+        was_made_in_no_sync = (
+            loss.grad_fn is not None and torch_compat.sequence_number_of(loss.grad_fn) in self._made_in_no_sync
+        )
         if syncs := not (self._is_in_no_sync or was_made_in_no_sync):
             self._made_in_no_sync = range(0)
         if self._looks_left:
@@ -137,7 +139,7 @@ class Accelerator(PrepareMixin):
             runtime.say_it_cannot_resume(_CANNOT_RESUME)
         loss = loss / steps if steps > 1 else loss
         runtime.ddp.backward(loss, self._own_part(), syncs, lambda weighted: weighted.backward(**kwargs))
-        if syncs and self.use_distributed and self._shares_buffers and runtime.reducer.is_exact:
+        if syncs and self.use_distributed and self._shares_buffers and runtime.reducer.method.is_exact:
             consistency.copy_from_main([*_stored_buffers(self._models)], runtime.comm)
 
     @contextlib.contextmanager
@@ -152,11 +154,11 @@ class Accelerator(PrepareMixin):
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
         earlier, self._is_in_no_sync = self._is_in_no_sync, True
-        start = self._made_in_no_sync.start if self._made_in_no_sync else torch.autograd._get_sequence_nr()
+        start = self._made_in_no_sync.start if self._made_in_no_sync else torch_compat.next_sequence_number()
         try:
             yield
         finally:
-            self._is_in_no_sync, self._made_in_no_sync = earlier, range(start, torch.autograd._get_sequence_nr())
+            self._is_in_no_sync, self._made_in_no_sync = earlier, range(start, torch_compat.next_sequence_number())
 
     @contextlib.contextmanager
     def trigger_sync_in_backward(self, model: nn.Module | None = None) -> Iterator[None]:
@@ -207,5 +209,5 @@ def _stored_buffers(models: list[nn.Module]) -> Iterator[Tensor]:
     """Through `data`, because a retained graph may hold them."""
     for module in (module for model in models for module in model.modules()):
         for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
+            if torch_compat.is_persistent(module, name):
                 yield buffer.data

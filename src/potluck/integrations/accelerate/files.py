@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from potluck.config import settings
-from potluck.training.checkpoint.store import flush, separate
+from potluck.training.checkpoint.store import separate
+from potluck.utils import atomic
 from potluck.utils.errors import PotluckError
 
 _WRITING, _WRITTEN = ".potluck-writing", ".potluck-written"
@@ -27,15 +28,10 @@ def all_at_once(folder: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         finish_interrupted(folder)
-        shutil.rmtree(draft := folder / _WRITING, ignore_errors=True)
-        draft.mkdir()
-        try:
+        with atomic.draft(folder / _WRITING) as draft:
+            draft.mkdir()
             yield draft
-            for path in [*draft.rglob("*"), draft]:
-                flush(path)
-            draft.rename(folder / _WRITTEN)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            atomic.publish(draft, folder / _WRITTEN)
         finish_interrupted(folder)
     except (OSError, safetensors.SafetensorError) as error:
         raise PotluckError(
@@ -50,7 +46,7 @@ def finish_interrupted(folder: Path) -> None:
             if path.is_dir():
                 shutil.rmtree(folder / path.name, ignore_errors=True)
             path.replace(folder / path.name)
-        flush(folder)
+        atomic.flush(folder)
         written.rmdir()
 
 
@@ -71,14 +67,8 @@ def replace(value: Any, target: str | os.PathLike[str] | IO[bytes], as_safetenso
     if not isinstance(target, str | os.PathLike):
         write(value, target, as_safetensors)
         return
-    path = Path(target).resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with atomic.replacing(Path(target).resolve()) as draft:
         write(value, draft, as_safetensors)
-        flush(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_weights(weights: Mapping[str, Tensor], folder: Path, most_bytes: int | str, as_safetensors: bool) -> None:

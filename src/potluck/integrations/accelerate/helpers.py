@@ -20,7 +20,8 @@ from potluck.integrations.accelerate.loader import AccelerateLoader, LoaderOptio
 from potluck.integrations.accelerate.options import DataLoaderConfiguration
 from potluck.integrations.accelerate.state import PartialState
 from potluck.integrations.runtime import IntegrationRuntime
-from potluck.utils.errors import SettingError, say
+from potluck.utils.errors import SettingError
+from potluck.utils.log import say
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:

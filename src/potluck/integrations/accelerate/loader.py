@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from potluck.data.loader import length_of, read_ahead
-from potluck.data.loop_tracker import LoaderPass, LoaderPosition
+from potluck.data.loader_pass import LoaderPass, LoaderPosition
+from potluck.data.loader_proxy import LoaderProxy
 from potluck.data.prepare import require_same_data
 from potluck.data.shares import Share, cut, span
 from potluck.integrations.accelerate import samplers
@@ -46,15 +47,6 @@ class LoaderOptions:
     is_exact: bool = False
 
 
-class _Given:
-    """Stands in for a DataLoader's sampler. Persistent workers keep it, so it outlives each pass."""
-
-    indices: Iterator[Any]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.indices
-
-
 @dataclass(frozen=True)
 class _OwnBatches:
     """This rank's indices, for code that builds another DataLoader from a prepared one, as Accelerate's does."""
@@ -80,17 +72,16 @@ class _OwnBatches:
         return self.rules.count(len(self.batch_sampler), self.rank)
 
 
-class AccelerateLoader(DataLoader[Any]):
+class AccelerateLoader(LoaderProxy):
     def __init__(self, loader: DataLoader[Any], loader_options: LoaderOptions, moves: bool) -> None:
-        # No `super().__init__`: this is a DataLoader only so that libraries which check the type accept it.
+        super().__init__(loader)
         runtime, options = loader_options.runtime, loader_options.configuration
-        self._plain, self._loader_options, self._moves = loader, loader_options, moves
+        self._loader_options, self._moves = loader_options, moves
         self.iteration = self._skipped = 0
         self.end_of_dataloader = False
         self.share: AccelerateShare | None = None
         #: None leaves it to the prepared models' mode. Only training batches are cut by the ranks' shares.
         self.is_for_training: bool | None = None
-        self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._dispatches = self._is_stream if options.dispatch_batches is None else options.dispatch_batches
         batches = samplers.batches_of(loader)
         #: Each of the data set's items is a whole batch.
@@ -107,13 +98,10 @@ class AccelerateLoader(DataLoader[Any]):
         self._ahead = read_ahead(loader)
         if runtime.info.spans_machines and not (self._is_stream and self._dispatches):
             self._ahead = require_same_data(loader, runtime.context, spans_machines=True)[0]
-        self._given = _Given()
-        self._inner = self._inner_loader()
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_plain":
-            raise AttributeError(name)
-        return getattr(self._plain, name)
+        changes: dict[str, Any] = {}
+        if self._is_stream and not self._reads_stream_plainly():
+            changes = {"collate_fn": _in_a_list if self.is_ready_made else list, "pin_memory": False}
+        self._inner = self._copy_loader(**changes)
 
     def __len__(self) -> int:
         return max(0, self.rules.count(len(self._plain), self._loader_options.runtime.comm.rank) - self._skipped)
@@ -196,17 +184,6 @@ class AccelerateLoader(DataLoader[Any]):
             ranks, size, drop_last, options.split_batches, LastBatch.FILLER if self._loader_options.is_exact else ending
         )
 
-    def _inner_loader(self) -> DataLoader[Any]:
-        """A copy keeps a subclass, workers, pinning and every other option. DataLoader forbids setting its samplers."""
-        inner = copy.copy(self._plain)
-        changes: dict[str, Any] = {"_iterator": None, "in_order": True}
-        if not self._is_stream:
-            changes["sampler" if inner.batch_sampler is None else "batch_sampler"] = self._given
-        elif not self._reads_stream_plainly():
-            changes |= {"collate_fn": _in_a_list if self.is_ready_made else list, "pin_memory": False}
-        vars(inner).update(changes)
-        return inner
-
     def _reads_stream_plainly(self) -> bool:
         runtime = self._loader_options.runtime
         return runtime.comm.size == 1 and not runtime.has_restarted
@@ -246,7 +223,7 @@ class AccelerateLoader(DataLoader[Any]):
                 waiting.append(share)
                 yield own[0] if self.is_ready_made else own
 
-        self._given.indices = indices()
+        self._own_sampler.start = indices
         for batch in self._inner:
             yield batch, waiting.popleft()
 

@@ -150,9 +150,9 @@ class PrepareMixin(SavingMixin):
 
     def _may_step(self, optimizer: Optimizer) -> bool:
         runtime = self._runtime
-        if self._released and not any(optimizer is known for known in runtime.reducer.optimizers):
+        if self._released and not any(optimizer is known for known in runtime.reducer.registry.optimizers):
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            if any(p.grad is not None and not runtime.reducer.knows(p) for p in parameters):
+            if any(p.grad is not None and p not in runtime.reducer.registry for p in parameters):
                 raise PotluckError("free_memory let go of this optimizer's model. Pass both to prepare again.")
             runtime.add_optimizer(optimizer)
         return runtime.ddp.may_step(self._own_part())

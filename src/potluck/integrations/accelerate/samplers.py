@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from potluck.integrations.process import ProcessContext
+from potluck.utils.compat import torch_compat
 
 
 class SeedableRandomSampler(RandomSampler):
@@ -37,7 +38,7 @@ def made_seedable(batches: Any, data_seed: int | None, here: ProcessContext) -> 
     if not isinstance(sampler, RandomSampler):
         return batches
     seed = here.from_rank("a loader's seed", torch.initial_seed() if data_seed is None else data_seed)
-    options = sampler.data_source, sampler.replacement, sampler._num_samples, sampler.generator
+    options = sampler.data_source, sampler.replacement, torch_compat.num_samples_given(sampler), sampler.generator
     seedable = SeedableRandomSampler(*options, data_seed=seed)
     if sampler is batches:
         return seedable

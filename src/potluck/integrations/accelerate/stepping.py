@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from potluck.integrations.accelerate.loader import AccelerateLoader
 from potluck.integrations.accelerate.options import GradientAccumulationPlugin
-from potluck.training.step import LossScale
+from potluck.training.loss_scale import LossScale
 
 
 class GradientState:

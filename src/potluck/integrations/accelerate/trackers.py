@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from potluck.integrations import process
-from potluck.training.report.trackers import flatten
+from potluck.training.report.trackers import flatten, import_tracker, write_to_mlflow, write_to_tensorboard
 from potluck.utils.errors import SettingError
-from potluck.utils.optional import require
 
 
 def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +53,7 @@ class _TensorBoard(GeneralTracker):
     requires_logging_directory = True
 
     def __init__(self, run_name: str, logging_dir: Any, **options: Any) -> None:
-        module = require("torch.utils.tensorboard", "logging to TensorBoard", "tensorboard")
+        module = import_tracker(self.name)
         self.writer = module.SummaryWriter(os.path.join(logging_dir, run_name), **options)
 
     @property
@@ -66,11 +65,7 @@ class _TensorBoard(GeneralTracker):
         self.writer.add_hparams(plain, metric_dict={})
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        for name, value in flatten(values).items():
-            if isinstance(value, int | float):
-                self.writer.add_scalar(name, value, step, **kwargs)
-            else:
-                self.writer.add_text(name, str(value), step, **kwargs)
+        write_to_tensorboard(self.writer, flatten(values), step, **kwargs)
         self.writer.flush()
 
     def finish(self) -> None:
@@ -81,7 +76,7 @@ class _WeightsAndBiases(GeneralTracker):
     name = "wandb"
 
     def __init__(self, run_name: str, logging_dir: Any, **options: Any) -> None:
-        self.run = require("wandb", "logging to Weights & Biases", "wandb").init(project=run_name, **options)
+        self.run = import_tracker(self.name).init(project=run_name, **options)
 
     @property
     def tracker(self) -> Any:
@@ -101,7 +96,7 @@ class _MLflow(GeneralTracker):
     name = "mlflow"
 
     def __init__(self, run_name: str, logging_dir: Any, /, nested_run: bool = False, **options: Any) -> None:
-        self._mlflow = require("mlflow", "logging to MLflow", "mlflow")
+        self._mlflow = import_tracker(self.name)
         self._mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", run_name))
         self.active_run = self._mlflow.start_run(nested=nested_run, **options)
 
@@ -113,11 +108,7 @@ class _MLflow(GeneralTracker):
         self._mlflow.log_params(flatten(values))
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        flat = flatten(values)
-        numbers = {name: float(value) for name, value in flat.items() if isinstance(value, int | float)}
-        self._mlflow.log_metrics(numbers, step=step, **kwargs)
-        if texts := {name: str(value) for name, value in flat.items() if name not in numbers}:
-            self._mlflow.set_tags(texts)
+        write_to_mlflow(flatten(values), step, **kwargs)
 
     def finish(self) -> None:
         self._mlflow.end_run()

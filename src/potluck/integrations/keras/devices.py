@@ -13,7 +13,8 @@ from potluck.config.process_info import ProcessInfo, find_process_info
 from potluck.distributed import launcher_client
 from potluck.hardware.diagnosis.system import system_facts
 from potluck.hardware.precision import DeviceFacts, choose
-from potluck.utils.errors import Notes, PotluckError, SettingError
+from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.log import Notes
 
 _POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 #: Of a GPU's memory, the part that its logical devices share by default. CUDA needs the rest.

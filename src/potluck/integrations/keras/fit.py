@@ -9,11 +9,12 @@ import keras
 import torch
 
 from potluck.data import fingerprint, randomness
-from potluck.data.loop_tracker import LoaderPass, LoaderPosition
+from potluck.data.loader_pass import LoaderPass, LoaderPosition
 from potluck.data.shares import Share, cut, span
 from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.keras.weights import Weights, as_tensor
 from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
+from potluck.utils.compat import keras_compat
 
 _LIBRARY = LibraryProfile(
     "potluck.keras",
@@ -40,16 +41,8 @@ def connect() -> IntegrationRuntime:
         if tf.compat.v1.random.get_seed(None)[0] is None:
             tf.random.set_seed(seed)
     else:
-        _keep_keras_local()
+        keras_compat.keep_torch_backend_local()
     return runtime
-
-
-def _keep_keras_local() -> None:
-    """On finding a process group, the torch backend would sum gradients and metrics over it at every step."""
-    from keras.src.backend.torch.trainer import Trainer
-
-    Trainer._initialize_ddp = lambda model: None
-    Trainer.get_metrics_result = Trainer.__base__.get_metrics_result
 
 
 class PooledFit:
@@ -67,14 +60,14 @@ class PooledFit:
             self._saved = None if folder is None else torch.load(folder / _FILE, weights_only=True)
         if self._saved is not None:
             # Even if nothing is left, since a model may need a batch before it can take its weights.
-            model._initial_epoch, self._skips = min(self._saved["epoch"], epochs - 1), self._saved["batch"]
+            keras_compat.set_initial_epoch(model, min(self._saved["epoch"], epochs - 1))
+            self._skips = self._saved["batch"]
             runtime.notes.once(f"going on from batch {self._skips} of epoch {self._saved['epoch']}.")
         # A `fit` that failed may have left its stand-in there.
         earlier = getattr(model.train_function, "__self__", None)
         self._train: Any = earlier._train if isinstance(earlier, PooledFit) else model.train_function
         model.train_function = self._train_on
-        # Keras calls this after an epoch's last batch, and so before validation and any callback.
-        model._get_metrics_result_or_logs = self._shared_logs
+        keras_compat.replace_epoch_logs(model, self._shared_logs)
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch, self._batch = epoch, 0
@@ -83,8 +76,9 @@ class PooledFit:
 
     def end(self) -> None:
         model = self._model
-        model.train_function, model._initial_epoch = self._train, None
-        del model._get_metrics_result_or_logs
+        model.train_function = self._train
+        keras_compat.set_initial_epoch(model, None)
+        keras_compat.replace_epoch_logs(model, None)
         self._epoch, self._batch = self._epochs, 0
         self._elastic.training_ended()
 
@@ -124,19 +118,19 @@ class PooledFit:
         if runtime.comm.size == 1:
             train()
         else:
-            if not runtime.reducer.has_diverged:
+            if not runtime.reducer.method.has_diverged:
                 # Local sync must see the weights while all ranks have the same, and Keras updates within its step.
                 with weights.shown():
-                    runtime.reducer.backward_and_sum(lambda: None, 0, 0.0, overlap=False)
+                    runtime.reducer.backward_and_sync(lambda: None, 0, 0.0, overlap=False)
             with weights.shown():
-                runtime.reducer.backward_and_sum(train, 0, share.size, overlap=False)
+                runtime.reducer.backward_and_sync(train, 0, share.size, overlap=False)
         for hook in runtime.loop_tracker.hooks("on_batch_end"):
             hook(loop)
         self._elastic.step_ended()
 
     def _begin(self, batch: Any) -> Weights:
         model, runtime = self._model, self._runtime
-        model._symbolic_build(data_batch=batch)
+        keras_compat.build(model, batch)
         if self._saved is not None:
             saved, self._saved = self._saved["weights"] + self._saved["optimizer"], None
             for variable, value in zip([*model.weights, *model.optimizer.variables], saved, strict=True):
@@ -155,7 +149,7 @@ class PooledFit:
         """The ranks agree on the weights and on the epoch's figures, so that callbacks decide alike."""
         model, runtime = self._model, self._runtime
         ends_epoch, is_validation = logs is self._logs or not logs, self.is_validating
-        logs, self.is_validating = type(model)._get_metrics_result_or_logs(model, logs), False
+        logs, self.is_validating = keras_compat.epoch_logs(model, logs), False
         if not ends_epoch and not is_validation:
             # A callback's own `evaluate`, which other ranks need not call.
             return logs

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
-from keras.src.losses import loss as losses
+
+from potluck.utils.compat import keras_compat
 
 #: Each replica runs on a thread of its own. `part` is its part of the batch, in the graph `graph`.
 _replica = threading.local()
@@ -27,7 +27,9 @@ class ExactMirroredStrategy(tf.distribute.MirroredStrategy):
         self._compiled: dict[Any, Any] = {}
 
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-        shares = (self.experimental_local_results(leaf) for leaf in tf.nest.flatten((args, kwargs)) if _is_dealt(leaf))
+        shares = (
+            self.experimental_local_results(leaf) for leaf in tf.nest.flatten((args, kwargs)) if _is_per_replica(leaf)
+        )
         share = next((share for share in shares if tf.is_tensor(share[0]) and share[0].shape.rank), None)
         if share is None:
             return super().run(fn, args, kwargs, options)
@@ -41,7 +43,7 @@ class ExactMirroredStrategy(tf.distribute.MirroredStrategy):
         return super().run(step, (sizes / tf.reduce_sum(sizes), *args), kwargs, options)
 
 
-def _is_dealt(value: Any) -> bool:
+def _is_per_replica(value: Any) -> bool:
     return isinstance(value, tf.types.experimental.distributed.PerReplica)
 
 
@@ -65,8 +67,8 @@ def _own_part(like: Any) -> Any:
 
 @functools.cache
 def _correct_keras() -> None:
+    losses = keras_compat.loss_module()
     scale, unscale = losses.scale_loss_for_distribution, losses.unscale_loss_for_distribution
-    clip = TFOptimizer._clip_gradients
 
     def scale_by_part(loss: Any) -> Any:
         return scale(loss) if (part := _own_part(loss)) is None else tf.math.multiply_no_nan(loss, part)
@@ -74,7 +76,7 @@ def _correct_keras() -> None:
     def unscale_by_part(loss: Any) -> Any:
         return unscale(loss) if (part := _own_part(loss)) is None else tf.math.divide_no_nan(loss, part)
 
-    def clip_the_sum(optimizer: Any, gradients: list[Any]) -> Any:
+    def clip_the_sum(clip: Callable[..., Any], optimizer: Any, gradients: list[Any]) -> Any:
         context = tf.distribute.get_replica_context()
         clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
         if not clips or context is None or not isinstance(context.strategy, ExactMirroredStrategy):
@@ -84,7 +86,7 @@ def _correct_keras() -> None:
         return [_divided(gradient, context.num_replicas_in_sync) for gradient in clip(optimizer, totals)]
 
     losses.scale_loss_for_distribution, losses.unscale_loss_for_distribution = scale_by_part, unscale_by_part
-    TFOptimizer._clip_gradients = clip_the_sum
+    keras_compat.wrap_clipping(lambda clip: lambda optimizer, gradients: clip_the_sum(clip, optimizer, gradients))
 
 
 def _divided(gradient: Any, count: int) -> Any:

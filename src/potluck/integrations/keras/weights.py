@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from potluck.integrations.runtime import IntegrationRuntime
 from potluck.parallel import consistency
-from potluck.parallel.sync.compressed import average_statistics
+from potluck.parallel.batchnorm import average_statistics
 from potluck.utils import wire
+from potluck.utils.compat import keras_compat
 
 
 def as_tensor(variable: Any) -> Tensor:
@@ -51,10 +52,10 @@ class Weights:
         self._mirrors = [tensor for tensor in tensors.values() if isinstance(tensor, _Mirror)]
         trained = [tensors[id(variable)] for variable in model.trainable_weights]
         untrained = [tensors[id(variable)] for variable in model.non_trainable_weights]
-        layers = model._flatten_layers()
+        layers = keras_compat.all_layers(model)
         tables = {id(v) for layer in layers if isinstance(layer, keras.layers.Embedding) for v in layer.weights}
         # Such as BatchNorm's running statistics: those that a frozen layer holds never change.
-        moving = {id(v) for layer in layers if layer.trainable for v in layer._non_trainable_variables}
+        moving = {id(v) for layer in layers if layer.trainable for v in keras_compat.own_untrained_variables(layer)}
         self._statistics = [t for key, t in tensors.items() if key in moving and t.is_floating_point()]
         runtime.reducer.forget()
         with self.shown():
@@ -64,7 +65,7 @@ class Weights:
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         # All that local sync asks of an optimizer is whether it divides by the gradient's size.
         group = {"params": trained} | ({"eps": optimizer.epsilon} if hasattr(optimizer, "epsilon") else {})
-        runtime.reducer.optimizers.append(SimpleNamespace(param_groups=[group]))  # type: ignore[arg-type]
+        runtime.reducer.registry.optimizers.append(SimpleNamespace(param_groups=[group]))  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:

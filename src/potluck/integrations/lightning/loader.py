@@ -5,7 +5,7 @@ from typing import Any
 
 from potluck.data import randomness
 from potluck.data.loader import PreparedLoader, length_of
-from potluck.data.loop_tracker import LoaderPass, LoaderPosition
+from potluck.data.loader_pass import LoaderPass, LoaderPosition
 from potluck.data.shares import Share
 from potluck.integrations.runtime import IntegrationRuntime
 
@@ -43,7 +43,7 @@ class LightningLoader:
             randomness.set_states(resume["random"])
             self._batches = iter(self._prepared)
         else:
-            self._batches = self._prepared.go_on_from(LoaderPosition(**resume["pass"]))
+            self._batches = self._prepared.go_on_from(LoaderPosition.from_dict(resume["pass"]))
             randomness.set_states(resume["random"])
             randomness.part_from_main(self._runtime.comm)
         return self._follow(self._batches)

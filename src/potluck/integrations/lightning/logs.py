@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from potluck.integrations.runtime import IntegrationRuntime
+from potluck.utils.compat import lightning_compat
 
 #: In these hooks Lightning logs each step by default, and in all others each epoch.
 _BY_STEP = (
@@ -23,7 +24,7 @@ class SharedLog:
 
     def __call__(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         module, share = self._module, self._runtime.loop_tracker.share
-        hook = module._current_fx_name or ""
+        hook = lightning_compat.running_hook(module)
         by_step = options.get("on_step")
         by_step = hook in _BY_STEP if by_step is None else by_step
         if not options.get("rank_zero_only") and (not by_step or self._is_monitored(name)):

@@ -12,6 +12,7 @@ from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
 from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils import wire
+from potluck.utils.compat import lightning_compat
 from potluck.utils.tensor_bytes import bytes_of
 
 _KEY, _FILE = "potluck_loaders", "rescue.ckpt"
@@ -30,11 +31,11 @@ class ResumeCallback(pl.Callback):
         #: Lightning's counters after the last finished step. They run ahead of the weights within a step.
         self._progress: dict[str, Any] = {}
         self._is_between_steps = False
-        trainer._checkpoint_connector.resume_start = self._resume_start
+        lightning_compat.checkpoint_connector(trainer).resume_start = self._resume_start
         trainer.callbacks.insert(0, self)
 
     def remove(self) -> None:
-        del self._trainer._checkpoint_connector.resume_start
+        del lightning_compat.checkpoint_connector(self._trainer).resume_start
         self._trainer.callbacks.remove(self)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -51,7 +52,7 @@ class ResumeCallback(pl.Callback):
             self._elastic.leave_if_wanted()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self._is_between_steps = not trainer.fit_loop._should_accumulate()
+        self._is_between_steps = not lightning_compat.is_accumulating(trainer)
         if self._elastic is not None and self._is_between_steps and self._runtime.info.machine:
             self._note_progress()
             self._elastic.step_ended()
@@ -74,14 +75,14 @@ class ResumeCallback(pl.Callback):
     def _note_progress(self) -> None:
         trainer = self._trainer
         if self._runtime.comm.rank == 0:
-            loops = trainer._checkpoint_connector._get_loops_state_dict()
+            loops = lightning_compat.loops_state(trainer)
             values = trainer.current_epoch, trainer.global_step, loops, self._packed_positions()
             self._progress = dict(zip(_PROGRESS, values, strict=True))
 
     def _save_alone(self, folder: Path) -> None:
         self.is_saving_alone = True
         try:
-            checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
+            checkpoint = lightning_compat.checkpoint_connector(self._trainer).dump_checkpoint()
         finally:
             self.is_saving_alone = False
         # The script makes these anew, and they may hold objects that a joiner would refuse to load.
@@ -91,13 +92,15 @@ class ResumeCallback(pl.Callback):
         torch.save(kept | self._progress, folder / _FILE)
 
     def _resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
-        connector, runtime = self._trainer._checkpoint_connector, self._runtime
+        connector, runtime = lightning_compat.checkpoint_connector(self._trainer), self._runtime
         if self._elastic is not None:
             with self._elastic.saved() as rescued:
                 if rescued is not None:
                     type(connector).resume_start(connector, rescued / _FILE, *args, **kwargs)
                     self._trainer.should_stop = self._elastic.had_ended
-                    runtime.notes.once(f"going on from step {connector._loaded_checkpoint['global_step']}.")
+                    runtime.notes.once(
+                        f"going on from step {lightning_compat.loaded_checkpoint(self._trainer)['global_step']}."
+                    )
                     return
         with broadcast_files(runtime.process, path) as local:
             type(connector).resume_start(connector, local, *args, **kwargs)

@@ -18,6 +18,7 @@ from potluck.integrations.lightning.loader import LightningLoader
 from potluck.integrations.lightning.logs import SharedLog, metrics_untouched
 from potluck.integrations.lightning.resuming import ResumeCallback
 from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
+from potluck.utils.compat import lightning_compat
 from potluck.utils.errors import SettingError
 
 _LIBRARY = LibraryProfile(
@@ -126,10 +127,10 @@ class PotluckStrategy(pl.strategies.Strategy):
                 f"{self._info.local_size} rank(s). Start the script with potluck launch --devices N or --virtual N."
             )
         self._resumer = ResumeCallback(trainer, runtime)
-        trainer._accelerator_connector.use_distributed_sampler = False
+        lightning_compat.keep_samplers(trainer)
         if self._info.pool_port is not None:
             # It would make every rank wait for rank 0 at every step. The launchers stop a pool's workers.
-            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+            lightning_compat.stop_polling_for_sigterm(trainer)
 
     def model_to_device(self) -> None:
         self.lightning_module.to(self.root_device)
@@ -137,7 +138,7 @@ class PotluckStrategy(pl.strategies.Strategy):
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
-        self._runtime.reducer.optimizers.clear()
+        self._runtime.reducer.registry.optimizers.clear()
         for optimizer in self.optimizers:
             self._runtime.add_optimizer(optimizer)
 
@@ -199,7 +200,7 @@ class PotluckStrategy(pl.strategies.Strategy):
         def run(weighted: Tensor) -> None:
             plugin.backward(weighted, module, optimizer, *args, **kwargs)
 
-        syncs = not (module.automatic_optimization and module.trainer.fit_loop._should_accumulate())
+        syncs = not (module.automatic_optimization and lightning_compat.is_accumulating(module.trainer))
         runtime.ddp.backward(loss, runtime.part_of_the_batch(), syncs, run)
         return plugin.post_backward(loss, module)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from potluck.parallel.balancing.balance import best_seconds
 from potluck.parallel.balancing.forecast import Traffic
 from potluck.parallel.balancing.timing import StepTiming
-from potluck.utils.errors import as_time
+from potluck.utils.units import as_time
 
 #: A device counts as busy while a step takes at most this much longer than its work, or this many seconds.
 _BUSY, _NO_WAIT_SECONDS = 1.08, 0.025

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from potluck.parallel.balancing.probe import LinkSpeed
-from potluck.utils.errors import as_time
+from potluck.utils.units import as_time
 
 #: Steps in a round of local sync, in which every weight has one turn, if the link is thin.
 ROUND_STEPS = 16

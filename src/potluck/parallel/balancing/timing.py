@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from potluck.data.loop_tracker import Callback, LoaderPass, LoopTracker
+from potluck.data.callback import Callback
+from potluck.data.loader_pass import LoaderPass
+from potluck.data.loop_tracker import LoopTracker
 from potluck.distributed.communicator import CommStats
 from potluck.hardware.headroom import Headroom
 

@@ -10,7 +10,7 @@ from potluck.config.process_info import ProcessInfo
 from potluck.distributed.communicator import Communicator
 from potluck.hardware.devices import name_of
 from potluck.hardware.headroom import Headroom
-from potluck.utils.errors import printable
+from potluck.utils.text import printable
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from potluck.config.sync_methods import DEFAULT_SYNC
 from potluck.data.shares import Proportions
 from potluck.distributed import launcher_client
 from potluck.distributed.communicator import Communicator
@@ -14,7 +15,8 @@ from potluck.parallel.balancing.probe import LinkSpeed, probe_link
 from potluck.parallel.balancing.timing import StepTimer, StepTiming
 from potluck.parallel.balancing.topology import Topology
 from potluck.parallel.balancing.trial import ShareTrial
-from potluck.utils.errors import Notes
+from potluck.utils.log import Notes, debug
+from potluck.utils.units import as_time
 
 _STEPS_TO_CHOOSE = 4
 _STEPS_SHOWN = 20
@@ -33,7 +35,7 @@ class AutoTuner:
         notes: Notes,
     ) -> None:
         self.timer = timer
-        self.method = "exact" if sync == "auto" else sync
+        self.method = DEFAULT_SYNC if sync == "auto" else sync
         #: The latest steps, each with every rank's lap.
         self.recent: deque[Sequence[StepTiming]] = deque(maxlen=_STEPS_SHOWN)
         self._comm = comm
@@ -53,7 +55,7 @@ class AutoTuner:
 
     def freeze(self) -> None:
         """For a divided model: sync is exact, and no device can be spared or given more."""
-        self.method, self._is_choosing, self._balancer = "exact", False, None
+        self.method, self._is_choosing, self._balancer = DEFAULT_SYNC, False, None
 
     def link(self, largest: int) -> LinkSpeed:
         """Measured at the first call, which all ranks must make together."""
@@ -62,12 +64,13 @@ class AutoTuner:
             waited = stats.waited
             self._link = probe_link(self._comm, largest)
             stats.waited = waited + time.perf_counter() - started
+            debug(f"the link carries {self._link.rate * 8e-6:,.1f} Mbit/s, with a delay of {as_time(self._link.delay)}")
         return self._link
 
-    def method_for_step(self, sizes: Callable[[], tuple[int, int]]) -> str:
-        """`sizes` gives the bytes of a whole gradient and of a compressed one."""
+    def method_for_step(self, bytes_per_step: Callable[[str], int]) -> str:
+        """`bytes_per_step` gives the size of the named method's message."""
         if self._is_choosing and self._load is None:
-            whole, compressed = sizes()
+            whole, compressed = bytes_per_step("exact"), bytes_per_step("compressed")
             self._load = Traffic(self.link(whole), self._comm.size, whole, compressed)
             self.awaits_first_backward = self._load.exact_transfer > choice.BEARABLE_SECONDS
         return self.method
@@ -101,6 +104,7 @@ class AutoTuner:
             return
         if self._balancer is not None and self._balancer.hear(timings):
             self._proportions.current = self._balancer.proportions
+            debug(f"shares change to {', '.join(f'{part:.2f}' for part in self._balancer.proportions)}")
             self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
             self._tell_the_idle(self._balancer.idle)
 

@@ -19,7 +19,7 @@ from potluck.parallel.footprint.peaks import DeviceSlot, Footprint, simplest_fir
 from potluck.parallel.footprint.trace import Workload
 from potluck.parallel.resolved_settings import ResolvedSettings
 from potluck.parallel.strategies.split.stages import CannotSplitError
-from potluck.utils.errors import as_size
+from potluck.utils.units import as_size
 
 _MEANINGS = {
     "replicate": "a whole copy of the model on each device",

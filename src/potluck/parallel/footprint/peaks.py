@@ -11,15 +11,14 @@ import numpy as np
 import torch
 
 from potluck.config.settings import Settings
+from potluck.config.sync_methods import DEFAULT_SYNC, SYNC_METHODS, load_sync_method
 from potluck.data.shares import cut
 from potluck.parallel.batchnorm import is_batch_norm
 from potluck.parallel.footprint.optimizers import COSTS
 from potluck.parallel.footprint.trace import TensorLifetime, Trace, Workload, at_batch, trace_step
 from potluck.parallel.strategies.shard_units import shard_units
 from potluck.parallel.strategies.split import stages
-from potluck.parallel.sync import gradient_codec
 from potluck.parallel.sync.exact import in_buckets
-from potluck.parallel.sync.local.stacks import scratch_bytes
 from potluck.utils.errors import PotluckError
 
 
@@ -122,11 +121,9 @@ class Footprint:
     def sync_bytes(self, sync: str, ranks: int) -> int:
         """What a sync method keeps on each device; for `auto`, the most that it may come to."""
         parameters, untied = self.trained_parameters()
-        compressed = sum(gradient_codec.residual_bytes(p) for key, p in enumerate(parameters) if key not in untied)
-        # This rank's message and everyone's, each as bytes and as tensors.
-        compressed += 2 * (1 + ranks) * gradient_codec.compressed_bytes(parameters, untied)
-        local = sum(self.trained.values()) + scratch_bytes([parameter.numel() for parameter in parameters])
-        return {"exact": 0, "compressed": compressed, "local": local}.get(sync, max(compressed, local))
+        stored = [torch.empty(p.shape, dtype=self.workload.dtype_of(p), device="meta") for p in parameters]
+        methods = map(load_sync_method, SYNC_METHODS if sync == "auto" else [sync])
+        return max(int(method.device_bytes(stored, untied, ranks)) for method in methods)
 
     def trained_parameters(self) -> tuple[list[torch.Tensor], set[int]]:
         """And the positions of the embeddings that nothing else uses, of which a step changes only some rows."""
@@ -139,7 +136,9 @@ class Footprint:
     def peak_alone(self, slot: DeviceSlot, settings: Settings, samples: int) -> Peak:
         return _Replay(self, self.trace(slot, settings), slot, settings, samples).peak(self._buffers)
 
-    def peaks(self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings, sync: str = "exact") -> list[Peak]:
+    def peaks(
+        self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings, sync: str = DEFAULT_SYNC
+    ) -> list[Peak]:
         """One for each seat. It raises CannotSplitError."""
         width = len(slots) // (settings.replicas or 1)
         places = self.placement(slots, settings) if strategy == "split" else {}
@@ -186,7 +185,7 @@ class _Replay:
         self._weights = {name: size for name, size in self._weights.items() if stages.unit_of(name, places) in units}
 
     def keep_for_sync(self, sync: str, ranks: int) -> None:
-        if sync == "exact":
+        if sync == DEFAULT_SYNC:
             self._sum_in_buckets()
         self._scratch += self._footprint.sync_bytes(sync, ranks)
 

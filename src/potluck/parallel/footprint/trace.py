@@ -15,10 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from potluck.config.settings import Settings
@@ -28,7 +26,9 @@ from potluck.parallel.memory.apply import apply_savers
 from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype, rows_at_a_time
 from potluck.parallel.strategies.split.stages import cut_model, parameters_of
 from potluck.utils import tree
-from potluck.utils.errors import Notes
+from potluck.utils.compat import torch_compat
+from potluck.utils.compat.torch_compat import FakeTensorMode, TorchDispatchMode
+from potluck.utils.log import Notes
 
 BATCH = 10007
 _FOREVER = 1 << 30
@@ -150,24 +150,24 @@ class _Recorder(TorchDispatchMode):
         is_new = makes_tensors(func)
         for tensor in outputs if is_new else ():
             if id(storage := tensor.untyped_storage()) not in self._live:
-                is_cast = func is torch.ops.aten._to_copy.default and isinstance(args[0], nn.Parameter)
+                is_cast = func is torch_compat.TO_COPY and isinstance(args[0], nn.Parameter)
                 self.lives.append(life := TensorLifetime(storage.nbytes(), moment, unit, is_cast=is_cast))
                 self._live[id(storage)] = life, weakref.ref(storage, functools.partial(self._free, id(storage)))
-        if is_new or func._schema.is_mutable:
+        if is_new or torch_compat.is_mutable(func):
             # A lookup reads only the rows that it returns.
             touched = outputs * 2 if func is torch.ops.aten.embedding.default else inputs + outputs
-            traffic = () if func is torch.ops.aten._unsafe_view.default else tuple(map(_bytes_read, touched))
+            traffic = () if func is torch_compat.UNSAFE_VIEW else tuple(map(_bytes_read, touched))
             self.operations.append(Operation(_flops(func, args, kwargs or {}, result), traffic, unit))
         return result
 
     def _unit_for(self, inputs: list[Tensor]) -> str | None:
-        node = torch._C._current_autograd_node()
-        if node is not None and node._sequence_nr() in self._node_units:
-            return self._node_units[node._sequence_nr()]
+        node = torch_compat.current_autograd_node()
+        if node is not None and torch_compat.sequence_number_of(node) in self._node_units:
+            return self._node_units[torch_compat.sequence_number_of(node)]
         units = ((t.numel(), life.unit) for t in inputs if (life := self.life_of(t)) and life.unit is not None)
         unit = self._inside[-1] if self._inside else max(units, default=(0, None))[1]
         if node is None:
-            self._node_units.setdefault(torch.autograd._get_sequence_nr() - 1, unit)
+            self._node_units.setdefault(torch_compat.next_sequence_number() - 1, unit)
         return unit
 
     def _enter(self, name: str, *_: Any) -> None:
@@ -191,10 +191,10 @@ def _bytes_read(tensor: Tensor) -> int:
 
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     name = func.__name__
-    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+    if name.startswith(torch_compat.CPU_ATTENTION):
         query, key = args[1:3] if "backward" in name else args[:2]
         return int((10 if "backward" in name else 4) * query.numel() * key.shape[-2])
-    formula = flop_registry.get(func._overloadpacket)
+    formula = flop_registry.get(torch_compat.overload_packet(func))
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 

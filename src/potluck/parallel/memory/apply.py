@@ -9,7 +9,7 @@ from potluck.parallel import batchnorm
 from potluck.parallel.memory.logits import LazyHead, find_head
 from potluck.parallel.memory.recompute import recompute_blocks
 from potluck.parallel.strategies.shard_units import shard_units
-from potluck.utils.errors import Notes
+from potluck.utils.log import Notes
 
 
 def apply_savers(model: nn.Module, asked: Settings, is_sharded: bool, updates: Callable[[], int], notes: Notes) -> None:

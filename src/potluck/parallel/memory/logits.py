@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype
 from potluck.utils import tree
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.compat import torch_compat
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 from potluck.utils.patching import ForwardPatch
 from potluck.utils.placeholder import PlaceholderTensor, name_of
 
@@ -32,7 +34,7 @@ class LazyHead(ForwardPatch):
         self.notes = notes
         self.has_fused = False
 
-    @torch._disable_dynamo
+    @torch_compat.disable_dynamo
     def __call__(self, input: Tensor) -> Tensor:
         self.has_fused = False
         return self.__wrapped__(input) if input.dim() < 2 else Logits.of(_Promise(self, input), input)

@@ -21,7 +21,7 @@ def offload(optimizer: Optimizer, strategy: Callable[[], Strategy]) -> None:
     def step(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if callable(args[0] if args else kwargs.get("closure")):
             raise PotluckError("optimizer.step(closure) cannot run on the CPU alone. Turn offload_optimizer off.")
-        if strategy().name == "shard" and type(optimizer).__name__ not in _VALUE_BY_VALUE:
+        if strategy().shards_weights and type(optimizer).__name__ not in _VALUE_BY_VALUE:
             raise PotluckError(
                 f"{type(optimizer).__name__} may need whole weights, and offload_optimizer gives it one shard. "
                 f"Turn that off, use --strategy split, or use one of {', '.join(_VALUE_BY_VALUE)}."

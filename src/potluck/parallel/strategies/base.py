@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.data.loop_tracker import LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
+from potluck.parallel.sync.base import SyncContext, SyncMethod
 from potluck.utils import tree
 from potluck.utils.plain_model import load_weights, weights_of
 
@@ -29,8 +30,15 @@ class PrepareOptions:
 
 
 class Strategy:
+    """The base of all strategies, and itself `replicate`. Code outside a strategy asks these flags, never its name."""
+
     name = "replicate"
+    #: No rank holds the whole model.
     is_model_parallel = False
+    #: Each rank holds some rows of every weight.
+    shards_weights = False
+    #: Each layer runs on one rank, uncompiled, and `placement` may say on which.
+    places_layers = False
     #: Other ranks' gradients arrive during backward, so a rank of weight zero must keep what it gets.
     sums_in_backward = False
     #: Of the ranks that compute one loss, only one counts it.
@@ -48,6 +56,10 @@ class Strategy:
         memory.count_as_on_device([*model.parameters(), *model.buffers()])
         return {}
 
+    def sync_method(self, context: SyncContext) -> SyncMethod | None:
+        """The strategy's own way to finish a step's gradients, if `--sync` does not apply to it."""
+        return None
+
     def divides(self, tensor: Tensor) -> bool:
         """Whether this parameter or buffer is one that each rank has only a part of, or none."""
         return False
@@ -63,7 +75,7 @@ class Strategy:
         """What to run backward on, given the script's loss."""
         return loss
 
-    def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
+    def backward(self, run_backward: Callable[[], object], contributes: bool) -> None:
         run_backward()
 
     def local(self, tensor: Tensor) -> Tensor:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.distributed.communicator import Communicator, HeaderExchange
+from potluck.distributed.communicator import Communicator
 from potluck.distributed.process_group import subgroup
 from potluck.hardware import memory
 from potluck.parallel.strategies.base import Fetch, Strategy
+from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.parallel.sync.exact import in_buckets
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.plain_model import plain_key, plain_state
 
@@ -31,6 +33,9 @@ class ModelParallelStrategy(Strategy):
         )
         #: The ranks that hold the same part in the other replicas.
         self.replica_group = subgroup(comm, [list(range(start, comm.size, width)) for start in range(width)])
+
+    def sync_method(self, context: SyncContext) -> SyncMethod:
+        return ModelParallelSync(context, self)
 
     def piece(self, like: Tensor, whole: Tensor) -> Tensor | None:
         """This rank's part of `whole`, which is divided as the parameter or buffer `like` is."""
@@ -70,7 +75,7 @@ class ModelParallelStrategy(Strategy):
         norms = self.comm.all_gather_json("run.clip_grad_norm_", mine)[: self.model_parallel_group.size]
         norm: Tensor = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.double), norm_type)
         if held:
-            torch._foreach_mul_([g for _, g in held], float((max_norm / (norm + 1e-6)).clamp(max=1.0)))
+            torch_compat.foreach_mul_([g for _, g in held], float((max_norm / (norm + 1e-6)).clamp(max=1.0)))
         return norm.to(listed[0].dtype if listed else torch.get_default_dtype()).to(self.device)
 
     def weights(self, model: nn.Module, copy: bool) -> dict[str, Any]:
@@ -87,7 +92,7 @@ class ModelParallelStrategy(Strategy):
     def load_weights(self, model: nn.Module, weights: dict[str, Any], fetch: Fetch) -> None:
         done, extras = set(), {}
         for key, own in self.raw_state(model).items():
-            if key.endswith("_extra_state"):
+            if key.endswith(torch_compat.EXTRA_STATE):
                 extras[key] = fetch(weights[plain_key(key)])
             elif id(own) not in done:
                 done.add(id(own))
@@ -128,21 +133,19 @@ class ModelParallelStrategy(Strategy):
         )
 
 
-class ModelParallelSync:
+class ModelParallelSync(SyncMethod):
     """Finishes a step's gradients: each part is summed over the replicas, and whole parameters over all ranks."""
 
-    def __init__(self, strategy: ModelParallelStrategy, parameters: list[Tensor]) -> None:
+    name = "exact"
+    is_exact = True
+    global_batch_norm = True
+
+    def __init__(self, context: SyncContext, strategy: ModelParallelStrategy) -> None:
+        super().__init__(context)
         self._strategy = strategy
-        self._parameters = parameters
 
-    def begin(self, exchange: HeaderExchange, overlap: bool) -> None:
-        pass
-
-    def on_gradient(self, key: int) -> None:
-        pass
-
-    def finish(self, weight: float) -> dict[int, Tensor]:
-        strategy, parameters = self._strategy, self._parameters
+    def after_backward(self, step: StepInfo) -> Gradients:
+        strategy, parameters = self._strategy, self.context.registry.parameters
         with memory.in_cpu_memory():
             flags = torch.tensor([strategy.used(p) for p in parameters], dtype=torch.int32, device="cpu")
         strategy.comm.all_reduce(flags).wait()

@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from potluck.utils.compat import torch_compat
 from potluck.utils.patching import ForwardPatch
 
 
 def recast_in_backward(model: nn.Module) -> None:
     for module in model.modules():
         # GPT-2's Conv1D is a linear layer.
-        is_product = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or type(module).__name__ == "Conv1D"
-        if is_product and "weight" in module._parameters and "forward" not in vars(module):
+        is_product = isinstance(module, nn.Linear | torch_compat.Convolution) or type(module).__name__ == "Conv1D"
+        if is_product and "weight" in torch_compat.own_parameters(module) and "forward" not in vars(module):
             _Recast(module)
 
 
 class _Recast(ForwardPatch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        parameters: Any = self.module._parameters
+        parameters = torch_compat.own_parameters(self.module)
         weight = parameters["weight"]
         if weight.dtype != torch.float32 or not torch.is_autocast_enabled(weight.device.type):
             return self.__wrapped__(*args, **kwargs)
@@ -36,7 +37,7 @@ class _Recast(ForwardPatch):
 
         try:
             # Activation checkpointing has hooks of its own, and keeps nothing.
-            if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            if torch_compat.has_saved_tensor_hooks():
                 return self.__wrapped__(*args, **kwargs)
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 return self.__wrapped__(*args, **kwargs)

@@ -19,11 +19,13 @@ from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
 from potluck.parallel.strategies.recast import recast_in_backward
 from potluck.parallel.strategies.shard_units import shard_units
 from potluck.utils import tree
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 
 
 class ShardStrategy(ModelParallelStrategy):
     name = "shard"
+    shards_weights = True
     sums_in_backward = True
 
     def __init__(self, comm: Communicator, device: torch.device, replicas: int) -> None:
@@ -114,7 +116,7 @@ class ShardStrategy(ModelParallelStrategy):
             )
         return loss
 
-    def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
+    def backward(self, run_backward: Callable[[], object], contributes: bool) -> None:
         self.contributes = contributes
         try:
             run_backward()
@@ -136,7 +138,7 @@ class ShardStrategy(ModelParallelStrategy):
         return isinstance(tensor, DTensor)
 
     def local(self, tensor: Tensor) -> Tensor:
-        return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        return torch_compat.local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
     def piece(self, like: Tensor, whole: Tensor) -> Tensor:
         rows = self._rows_each(like)
@@ -221,6 +223,6 @@ def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     """An in-place operation on a view would drop the hook by which FSDP gathers the block again for backward."""
 
     def own(leaf: Any) -> Any:
-        return leaf.clone() if type(leaf) is Tensor and leaf.requires_grad and leaf._base is not None else leaf
+        return leaf.clone() if type(leaf) is Tensor and leaf.requires_grad and torch_compat.is_view(leaf) else leaf
 
     return tree.map_leaves(own, output)

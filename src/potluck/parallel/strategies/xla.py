@@ -14,12 +14,14 @@ import torch_xla.runtime
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.data.loop_tracker import Callback, LoaderPass, LoopTracker
+from potluck.data.callback import Callback
+from potluck.data.loader_pass import LoaderPass
+from potluck.data.loop_tracker import LoopTracker
 from potluck.distributed.communicator import Communicator
 from potluck.parallel import batchnorm
 from potluck.parallel.strategies.base import PrepareOptions, Strategy
 from potluck.utils import tree
-from potluck.utils.errors import Notes
+from potluck.utils.log import Notes
 from potluck.utils.patching import ForwardPatch
 
 

@@ -5,41 +5,59 @@ in a fixed number of parcels that say what they hold, so the link works while th
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from potluck.distributed.communicator import Communicator, GatherWork, HeaderExchange
+from potluck.distributed.communicator import GatherWork
 from potluck.hardware.transfer import move_together
-from potluck.parallel.sync import gradient_codec
+from potluck.parallel.batchnorm import average_statistics
+from potluck.parallel.parameters import ParameterRegistry
+from potluck.parallel.sync import gradient_encoder
+from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.utils import wire
 
 _BYTES_PER_MESSAGE, _MOST_MESSAGES = 100_000, 16
 
 
-class CompressedSync:
+class CompressedSync(SyncMethod):
+    name = "compressed"
+
+    def __init__(self, context: SyncContext) -> None:
+        super().__init__(context)
+        self._slots: dict[int, _CompressedSum] = {}
+
+    @classmethod
+    def bytes_per_step(cls, registry: ParameterRegistry) -> int:
+        return gradient_encoder.compressed_bytes(registry.parameters, registry.embeddings)
+
+    @classmethod
+    def device_bytes(cls, trained: Sequence[Tensor], embeddings: Collection[int], ranks: int) -> int:
+        residuals = sum(gradient_encoder.residual_bytes(p) for key, p in enumerate(trained) if key not in embeddings)
+        # This rank's message and everyone's, each as bytes and as tensors.
+        return residuals + 2 * (1 + ranks) * gradient_encoder.compressed_bytes(trained, embeddings)
+
+    def after_backward(self, step: StepInfo) -> Gradients:
+        if step.slot not in self._slots:
+            self._slots[step.slot] = _CompressedSum(self.context)
+        return self._slots[step.slot].finish(step.weight)
+
+
+class _CompressedSum:
     """Sums the gradients of one `run.backward` in the loop, step after step."""
 
-    def __init__(
-        self, comm: Communicator, parameters: list[Tensor], embeddings: set[int], statistics: Callable[[], list[Tensor]]
-    ) -> None:
-        """`statistics` gives BatchNorm's running ones, which travel along and are averaged."""
+    def __init__(self, context: SyncContext) -> None:
+        comm, parameters, embeddings = context.comm, context.registry.parameters, context.registry.embeddings
         self._comm = comm
         self._parameters = parameters
         self._device = parameters[0].device if parameters else torch.device("cpu")
         self._embeddings = embeddings
-        self._statistics = statistics
-        self._encoder = gradient_codec.GradientEncoder()
-        size = gradient_codec.compressed_bytes(parameters, embeddings)
+        self._norms = context.norms
+        self._encoder = gradient_encoder.GradientEncoder()
+        size = gradient_encoder.compressed_bytes(parameters, embeddings)
         self._count = max(1, min(_MOST_MESSAGES, size // _BYTES_PER_MESSAGE)) if comm.gathers_any_size else 1
         self._room = max(size, 1) / self._count
-
-    def begin(self, exchange: HeaderExchange, overlap: bool) -> None:
-        pass
-
-    def on_gradient(self, key: int) -> None:
-        pass
 
     def finish(self, weight: float) -> dict[int, Tensor]:
         """The summed gradients. Each rank's own are taken out of `p.grad`."""
@@ -50,20 +68,22 @@ class CompressedSync:
         spent = {key: p.grad.detach() for key, p in enumerate(self._parameters) if p.grad is not None}
         for key in spent:
             self._parameters[key].grad = None
-        works = self._send(spent, closing=[weight, self._statistics()])
+        # They travel with the gradients, and are averaged.
+        statistics = self._norms.running_statistics(only_training=True)
+        works = self._send(spent, closing=[weight, statistics])
         # The order is the same on every rank, and so are the sums.
-        pieces: dict[int, list[gradient_codec.Piece]] = {}
+        pieces: dict[int, list[gradient_encoder.Piece]] = {}
         for message_work in works:
             everyone = move_together([wire.decode(raw) for raw in message_work.wait()], self._device)
             for theirs, _ in everyone:
                 for key, piece in theirs.items():
                     pieces.setdefault(key, []).append(piece)
-        average_statistics(self._statistics(), *zip(*(closing for _, closing in everyone), strict=True))
+        average_statistics(statistics, *zip(*(closing for _, closing in everyone), strict=True))
         with self._comm.stats.spent_coding():
             if any(piece is None for parts in pieces.values() for piece in parts):
                 return {key: torch.full_like(self._parameters[key], math.nan) for key in pieces}
             return {
-                key: gradient_codec.decode(parts, self._parameters[key], spent.get(key))
+                key: gradient_encoder.decode(parts, self._parameters[key], spent.get(key))
                 for key, parts in pieces.items()
             }
 
@@ -73,7 +93,7 @@ class CompressedSync:
         filled = 0
         for key in gradients:
             batches[min(int(filled / self._room), self._count - 1)].append(key)
-            filled += gradient_codec.piece_bytes(self._parameters[key], key in self._embeddings)
+            filled += gradient_encoder.piece_bytes(self._parameters[key], key in self._embeddings)
         with self._comm.stats.spent_coding():
             is_finite = self._encoder.begin(gradients.values())
         works = []
@@ -86,10 +106,3 @@ class CompressedSync:
                 message = wire.encode(move_together([pieces, closing if keys is batches[-1] else None], "cpu"))
             works.append(self._comm.all_gather_bytes_async(message))
         return works
-
-
-def average_statistics(own: list[Tensor], weights: Sequence[float], all_values: Sequence[list[Tensor]]) -> None:
-    if total := sum(weights):
-        for mine, *theirs in zip(own, *all_values, strict=True):
-            mean = sum(weight / total * values for weight, values in zip(weights, theirs, strict=True))
-            mine.data.copy_(torch.as_tensor(mean))

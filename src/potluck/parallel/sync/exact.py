@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from potluck.distributed.communicator import Communicator, HeaderExchange, Work
+from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.utils import wire
+from potluck.utils.compat import torch_compat
 
 _BUCKET_BYTES = 25 << 20
 
@@ -30,7 +32,30 @@ def in_buckets(keys: Iterable[int], tensors: Sequence[Tensor]) -> list[list[int]
     return buckets
 
 
-class ExactSync:
+class ExactSync(SyncMethod):
+    name = "exact"
+    is_exact = True
+    global_batch_norm = True
+
+    def __init__(self, context: SyncContext) -> None:
+        super().__init__(context)
+        self._slots: dict[int, _BucketedSum] = {}
+
+    def before_backward(self, step: StepInfo) -> None:
+        assert step.exchange is not None
+        if step.slot not in self._slots:
+            self._slots[step.slot] = _BucketedSum(self.context.comm, self.context.registry.parameters)
+        self._current = self._slots[step.slot]
+        self._current.begin(step.exchange, step.overlap)
+
+    def on_gradient(self, key: int) -> None:
+        self._current.on_gradient(key)
+
+    def after_backward(self, step: StepInfo) -> Gradients:
+        return self._current.finish()
+
+
+class _BucketedSum:
     """Sums the gradients of one `run.backward` in the loop, step after step."""
 
     def __init__(self, comm: Communicator, parameters: list[Tensor]) -> None:
@@ -59,7 +84,7 @@ class ExactSync:
             self._exchange.wait()
             self._sent.append(self._send(bucket))
 
-    def finish(self, weight: float) -> dict[int, Tensor]:
+    def finish(self) -> Gradients:
         """The summed gradients. Each rank's own are taken out of `p.grad`."""
         parameters = self._parameters
         held = [key for key, parameter in enumerate(parameters) if parameter.grad is not None]
@@ -108,7 +133,11 @@ class ExactSync:
         if not parts[0].is_cpu or bucket not in self._plan:
             return None
         buffer = self._buffers.get(bucket[0])
-        if buffer is None or buffer.dtype != parts[0].dtype or _users_of(buffer) > _users_of(torch.empty(1)):
+        if (
+            buffer is None
+            or buffer.dtype != parts[0].dtype
+            or torch_compat.storage_users(buffer) > torch_compat.storage_users(torch.empty(1))
+        ):
             buffer = self._buffers[bucket[0]] = parts[0].new_empty(sum(map(len, parts)))
         # An alias, so that a collective or a gradient that holds it counts as a user.
         return buffer.detach()
@@ -129,10 +158,6 @@ class ExactSync:
             total = torch.sparse_coo_tensor(torch.cat(indices, 1), torch.cat(values), like.shape, check_invariants=True)
             totals[key] = total.coalesce().to(like.device)
         return totals
-
-
-def _users_of(tensor: Tensor) -> int:
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def _laid_out_like(flat: Tensor, parameter: Tensor) -> Tensor:

@@ -3,19 +3,19 @@
 import os
 from typing import Any
 
-from potluck.data import randomness
 from potluck.data.loader import LoaderContext
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.distributed import launcher_client
 from potluck.distributed.stop_signal import Stopped, StopSignal
 from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError
 from potluck.training.step import StepEngine
-from potluck.utils.errors import say
+from potluck.training.step_callback import StepCallback
+from potluck.utils.log import say
 
 _LABEL = "a checkpoint"
 
 
-class CheckpointCallback(Callback):
+class CheckpointCallback(StepCallback):
     def __init__(
         self,
         checkpointer: Checkpointer,
@@ -26,14 +26,12 @@ class CheckpointCallback(Callback):
         every: int | None,
         is_joiner: bool,
     ) -> None:
-        """On a pool's guest, Ctrl-C only takes that machine out."""
+        """On a joiner, Ctrl-C only takes that machine out of the pool."""
+        super().__init__(context, engine)
         self._checkpointer = checkpointer
-        self._context = context
-        self._engine = engine
         self._stop_signal = stop_signal
         self._folder = os.path.abspath(folder)
         self._every = every
-        self._random: dict[str, Any] | None = None
         checkpointer.require_writable(self._folder)
         if path := checkpointer.load(self._folder, "potluck.Run()'s checkpoint", at_start=True):
             context.notes.once(f"resuming from {path}: step {engine.step}, epoch {context.epoch_tracker.epoch}.")
@@ -41,23 +39,17 @@ class CheckpointCallback(Callback):
         if not is_joiner and not stop_signal.listen(self._is_training, alone=context.comm.size == 1):
             context.notes.once("Ctrl-C will not save: only a Run that is made on the main thread can hear it.")
 
-    def on_batch_end(self, loop: LoaderPass) -> None:
-        if loop.has_trained and self._engine.is_between_steps and self._is_due():
-            # Now, since loading may draw from them. The save waits until it is known that the epoch goes on.
-            self._random = randomness.capture_rank(self._context.device)
+    def on_step_end(self, loop: LoaderPass) -> bool:
+        return self._is_due()
 
-    def on_batch_start(self, loop: LoaderPass) -> None:
-        if self._random is not None:
-            self._save()
+    def between_steps(self, loop: LoaderPass, random: dict[str, Any]) -> None:
+        self._save(random)
 
     def on_pass_end(self, loop: LoaderPass) -> None:
-        self._random = None
-        if (
-            self._context.epoch_tracker.epochs is None
-            and loop.is_finished
-            and loop.has_trained
-            and not self._context.loop_tracker.open
-        ):
+        super().on_pass_end(loop)
+        # In a script without `run.epochs`, each outermost training loop counts as an epoch.
+        is_outermost = self._context.epoch_tracker.epochs is None and not self._context.loop_tracker.open
+        if is_outermost and loop.is_finished and loop.has_trained:
             self.on_epoch_end(was_last=False)
 
     def on_epoch_end(self, was_last: bool) -> None:
@@ -78,8 +70,8 @@ class CheckpointCallback(Callback):
             every is not None and self._engine.step // every != self._saved_step // every
         )
 
-    def _save(self) -> None:
-        random, self._random, self._saved_step = self._random, None, self._engine.step
+    def _save(self, random: dict[str, Any] | None = None) -> None:
+        self._saved_step = self._engine.step
         try:
             path = self._checkpointer.save(self._folder, _LABEL, random)
         except NotSavedError as error:

@@ -11,7 +11,7 @@ import itertools
 import math
 import os
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 import torch
@@ -20,15 +20,19 @@ from torch import Tensor
 from potluck.config.process_info import ProcessInfo
 from potluck.data import randomness
 from potluck.data.loader import LoaderContext
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.distributed import launcher_client
+from potluck.distributed.restart import RestartController
 from potluck.distributed.stop_signal import StopSignal
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError, Snapshot
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.step import StepEngine
-from potluck.utils.errors import PotluckError, say
+from potluck.training.step_callback import StepCallback
+from potluck.utils.compat import torch_compat
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
 
 #: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
 _EXACT_ALLOWANCE, _COMPRESSED_ALLOWANCE, _LOCAL_ALLOWANCE = (0.1, 0.05), (0.01, 0.002), (0.01, 0.0)
@@ -43,7 +47,7 @@ _CHEAP_SECONDS, _SECONDS_A_BYTE = 0.05, 2e-9
 _RUNS = itertools.count()
 
 
-class ElasticCallback(Callback):
+class ElasticCallback(StepCallback):
     def __init__(
         self,
         info: ProcessInfo,
@@ -55,62 +59,52 @@ class ElasticCallback(Callback):
         stop_signal: StopSignal,
         checkpoint_dir: str | None,
     ) -> None:
+        super().__init__(context, engine)
         self._checkpointer = checkpointer
-        self._context = context
         self._comm = context.comm
-        self._engine = engine
         self._reducer = reducer
         self._states = states
         self._stop_signal = stop_signal
         self._folder = os.path.abspath(checkpoint_dir or os.path.join(info.rescue_dir or "", f"run{next(_RUNS)}"))
         self._keep = None if checkpoint_dir else 1
-        self._random: dict[str, Any] | None = None
         self._light: tuple[Snapshot, tuple[int, int]] | None = None
         self._full: Snapshot | None = None
         self._light_due = 0.0
         #: When the latest full snapshot began, and what it took.
         self._full_at = -math.inf
         self._full_seconds: float | None = None
-        self._has_reported = self._body_waits = False
+        self._body_waits = False
         self._exchanges: int | None = None
         self._has_just_waited = True
-        self._comm.stats.on_peer_lost = launcher_client.on_peer_lost = self.save_and_restart
+        self._restarts = RestartController(self._comm, stop_signal, self._write_latest)
         if info.generation and not checkpoint_dir and checkpointer.load(self._folder, "potluck.Run()'s state", True):
             context.notes.once(f"going on from step {engine.step}, epoch {context.epoch_tracker.epoch}.")
 
-    def on_batch_end(self, loop: LoaderPass) -> None:
-        if not loop.has_trained or not self._engine.is_between_steps:
-            return
+    def on_step_end(self, loop: LoaderPass) -> bool:
         can_resume = self._context.epoch_tracker.epochs is not None
-        if self._comm.rank == 0 and not self._has_reported:
-            self._has_reported = True
-            launcher_client.report(launcher_client.TRAINING, launcher_client.RESUMABLE * can_resume)
+        self._restarts.on_step_end(can_resume)
         if self._exchanges is not None:
             self._has_just_waited = self._exchanges != self._comm.stats.exchanges
             self._body_waits |= self._has_just_waited
         self._exchanges = self._comm.stats.exchanges
-        self._stop_signal.poll_restart(self._comm.rank, self._comm.size)
         self._stop_signal.can_defer_peer_loss = can_resume and self._takes_snapshots()
-        if can_resume and (self._stop_signal.restart_agreed or self._is_snapshot_due(_is_before_last_batch(loop))):
-            # Now, since loading may draw from them. The rest waits until it is known that the epoch goes on.
-            self._random = randomness.capture_rank(self._context.device)
+        return can_resume and (self._stop_signal.restart_agreed or self._is_snapshot_due(_is_before_last_batch(loop)))
 
-    def on_batch_start(self, loop: LoaderPass) -> None:
-        if self._random is not None:
-            self._between_steps(must_be_full=_is_before_last_batch(loop))
+    def between_steps(self, loop: LoaderPass, random: dict[str, Any]) -> None:
+        self._snapshot_or_restart(random, must_be_full=_is_before_last_batch(loop))
 
     def on_pass_end(self, loop: LoaderPass) -> None:
-        self._random, self._stop_signal.can_defer_peer_loss = None, False
+        super().on_pass_end(loop)
+        self._stop_signal.can_defer_peer_loss = False
         if loop.has_trained:
             self._exchanges = None
 
     def on_epoch_end(self, was_last: bool) -> None:
         if self._engine.is_between_steps:
-            self._random = randomness.capture_rank(self._context.device)
-            self._between_steps(must_be_full=was_last, may_restart=not was_last)
+            random = randomness.capture_rank(self._context.device)
+            self._snapshot_or_restart(random, must_be_full=was_last, may_restart=not was_last)
 
-    def save_and_restart(self) -> NoReturn:
-        """Another rank is gone."""
+    def _write_latest(self) -> None:
         if self._comm.rank == 0 and (snapshot := self._latest()) is not None:
             self._light = self._full = None
             try:
@@ -118,7 +112,6 @@ class ElasticCallback(Callback):
                     self._checkpointer.write_if_newer(self._folder, snapshot, self._keep)
             except PotluckError as error:
                 say(f"{error} The pool goes back to its last checkpoint, or without one to the beginning.")
-        launcher_client.exit_to_restart()
 
     def _takes_snapshots(self) -> bool:
         """Rank 0 has only a part of a divided model, so that goes back to its last checkpoint."""
@@ -126,34 +119,34 @@ class ElasticCallback(Callback):
 
     @property
     def _full_due(self) -> float:
-        allowance = _EXACT_ALLOWANCE if self._reducer.is_exact else _COMPRESSED_ALLOWANCE
-        if self._reducer.steps_apart:
+        allowance = _EXACT_ALLOWANCE if self._reducer.method.is_exact else _COMPRESSED_ALLOWANCE
+        if not self._reducer.method.global_gradients:
             allowance = _LOCAL_ALLOWANCE if self._body_waits else _RARE_ALLOWANCE
             allowance = _WAITING_ALLOWANCE if self._has_just_waited else allowance
         return _next_due(self._full_at, self._full_seconds or 0.0, allowance)
 
     def _is_snapshot_due(self, must_be_full: bool) -> bool:
-        due = self._full_due if self._reducer.steps_apart else self._light_due
+        due = self._light_due if self._reducer.method.global_gradients else self._full_due
         return self._takes_snapshots() and (
             must_be_full or self._stop_signal.has_lost_a_rank or time.monotonic() >= due
         )
 
-    def _between_steps(self, must_be_full: bool, may_restart: bool = True) -> None:
-        random, self._random = self._random, None
-        assert random is not None
+    def _snapshot_or_restart(self, random: dict[str, Any], must_be_full: bool, may_restart: bool = True) -> None:
         if self._takes_snapshots():
             with in_cpu_memory():
                 self._take_snapshot(random, must_be_full)
         if self._stop_signal.has_lost_a_rank:
-            self.save_and_restart()
+            self._restarts.on_peer_lost()
         if self._stop_signal.restart_agreed and may_restart and not self._stop_signal.agreed:
-            try:
-                self._checkpointer.save(self._folder, "a change of members", random, self._keep)
-            except NotSavedError as error:
-                self._stop_signal.cancel_restart()
-                self._context.notes.once(f"{error} The pool goes on with the members that it has.")
-                return
-            launcher_client.exit_to_restart()
+            self._restarts.restart(lambda: self._save_together(random))
+
+    def _save_together(self, random: dict[str, Any]) -> bool:
+        try:
+            self._checkpointer.save(self._folder, "a change of members", random, self._keep)
+        except NotSavedError as error:
+            self._context.notes.once(f"{error} The pool goes on with the members that it has.")
+            return False
+        return True
 
     def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
         started, computed = time.monotonic(), time.thread_time()
@@ -167,7 +160,7 @@ class ElasticCallback(Callback):
         copies = {name: t.clone() for name, t in live.tensors.items() if t.data_ptr() not in heavy}
         self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
         self._light_due = _next_due(started, time.thread_time() - computed, _LIGHT_ALLOWANCE)
-        if self._reducer.steps_apart:
+        if not self._reducer.method.global_gradients:
             must_be_full = self._is_affordable(live) and must_be_full
         is_due = must_be_full or started >= self._full_due
         if is_due and not self._stop_signal.has_lost_a_rank and self._has_room_for(live):
@@ -195,11 +188,11 @@ class ElasticCallback(Callback):
     def _heavy_tensors(self) -> list[Tensor]:
         states = (state for optimizer in self._states.optimizers for state in optimizer.state.values())
         parts = (part for state in states if isinstance(state, dict) for part in state.values())
-        return self._reducer.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
+        return self._reducer.registry.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
 
     def _updates(self) -> tuple[int, int]:
         """Fused optimizers change no version, and an update by hand goes through no optimizer."""
-        return self._states.updates, sum(parameter._version for parameter in self._reducer.parameters)
+        return self._states.updates, sum(map(torch_compat.version_of, self._reducer.registry.parameters))
 
     def _latest(self) -> Snapshot | None:
         light, updates = self._light or (None, None)

@@ -1,9 +1,7 @@
-"""A nested state as JSON and named tensors, and back. This is a stored format: only add to it.
-
-Plain JSON values stand for themselves, and everything else is an object with one key that names its kind.
-"""
+"""A nested state as JSON and named tensors, and back. This is a stored format: only add to it."""
 
 import base64
+import functools
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
@@ -14,11 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
+from potluck.utils.nested import Containers
 from potluck.utils.tensor_bytes import dtype_name, dtype_named
 
-_SEQUENCES: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_CONTAINERS = Containers(
+    {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset},
+    {"counter": Counter, "ordered": OrderedDict, "dict": dict},
+)
 
 
 class StateEncoder:
@@ -27,29 +29,19 @@ class StateEncoder:
         self._names: dict[tuple[Any, ...], str] = {}
 
     def encode(self, value: Any, path: str = "") -> Any:
+        return _CONTAINERS.outline(value, self._encode_leaf, path)
+
+    def _encode_leaf(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
             return {kind: [value.dtype.str, list(value.shape), self._keep(raw, path)]}
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
-        if value is None or isinstance(value, bool | int | float | str):
+        if isinstance(value, int | float | str):
             return value
         if isinstance(value, Tensor):
             return self._encode_tensor(value.detach(), path)
-        if isinstance(value, list) and all(type(part) is int for part in value):
-            return list(value)
-        if isinstance(value, list):
-            return [self.encode(part, f"{path}/{number}") for number, part in enumerate(value)]
-        if isinstance(value, Mapping):
-            kind = next((kind for kind, class_ in _MAPPINGS.items() if isinstance(value, class_)), "dict")
-            return {kind: [[self.encode(key), self.encode(part, f"{path}/{key}")] for key, part in value.items()]}
-        for kind, class_ in _SEQUENCES.items():
-            if isinstance(value, class_):
-                return {kind: self.encode(list(value), path)}  # type: ignore[call-overload]
-        return self._encode_rare(value, path)
-
-    def _encode_rare(self, value: Any, path: str) -> Any:
         if isinstance(value, deque):
             return {"deque": [self.encode(list(value), path), value.maxlen]}
         if isinstance(value, bytes):
@@ -65,7 +57,11 @@ class StateEncoder:
 
     def _encode_tensor(self, tensor: Tensor, path: str) -> Any:
         if tensor.is_sparse:
-            return {"sparse": self.encode([tensor._indices(), tensor._values(), list(tensor.shape)], path)}
+            return {
+                "sparse": self.encode(
+                    [torch_compat.sparse_indices(tensor), torch_compat.sparse_values(tensor), list(tensor.shape)], path
+                )
+            }
         if tensor.is_complex():
             return {"complex": self._keep(torch.view_as_real(tensor.resolve_conj()), path)}
         return {"tensor": self._keep(tensor, path)}
@@ -81,16 +77,10 @@ class StateEncoder:
 
 
 def decode(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
-    if isinstance(outline, list):
-        return [decode(part, tensors) for part in outline]
-    if not isinstance(outline, dict):
-        return outline
-    ((kind, detail),) = outline.items()
-    detail = decode(detail, tensors)
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](detail)
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind](dict(detail))
+    return _CONTAINERS.rebuild(outline, functools.partial(_decode_leaf, tensors))
+
+
+def _decode_leaf(tensors: Mapping[str, Tensor], kind: str, detail: Any) -> Any:
     if kind in ("array", "scalar"):
         array = np.frombuffer(tensors[detail[2]].numpy().tobytes(), detail[0]).reshape(detail[1]).copy()
         return array if kind == "array" else array[()]

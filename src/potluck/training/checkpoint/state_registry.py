@@ -14,7 +14,8 @@ from potluck.parallel.strategies.base import Strategy
 from potluck.training import step_hooks
 from potluck.training.checkpoint.broadcaster import StateBroadcaster
 from potluck.training.checkpoint.encoding import StateEncoder
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 from potluck.utils.plain_model import plain_state
 
 # These follow the device and the version of torch, not the training.

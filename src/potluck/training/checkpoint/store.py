@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
@@ -15,8 +14,10 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from potluck.utils import atomic
 from potluck.utils.checksum import checksum_of
-from potluck.utils.errors import PotluckError, say
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import say
 
 FORMAT = 1
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
@@ -43,29 +44,18 @@ class CheckpointStore:
             ) from None
 
     def write(self, step: int, outline: Any, tensors: Mapping[str, Tensor], keep: int) -> Path:
-        # Beside its final place, so that the rename never crosses file systems.
-        scrap = self._scrap()
         try:
             self._sweep()
-            scrap.mkdir(parents=True)
-            safetensors.torch.save_file(separate(tensors), scrap / TENSORS)
-            (scrap / STATE).write_text(json.dumps(outline), encoding="utf-8")
-            shutil.copymode(scrap / STATE, scrap / TENSORS)
-            files = {name: checksum_of(scrap / name) for name in (STATE, TENSORS)}
-            (scrap / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1), encoding="utf-8")
-            for path in (*scrap.iterdir(), scrap):
-                flush(path)
-            earlier = self._newest_first()
-            final = self.folder / f"{_number(earlier[0]) + 1 if earlier else 1:06}-step{step}"
-            scrap.rename(final)
-            flush(self.folder)
+            with atomic.draft(self._scrap()) as draft:
+                _write_files(draft, outline, tensors)
+                earlier = self._newest_first()
+                final = self.folder / f"{_number(earlier[0]) + 1 if earlier else 1:06}-step{step}"
+                atomic.publish(draft, final)
         except (OSError, safetensors.SafetensorError) as error:
             raise PotluckError(
                 f"could not save step {step} in {self.folder}: {getattr(error, 'strerror', None) or error}. "
                 "Earlier checkpoints are untouched. Free some space, or choose another folder."
             ) from None
-        finally:
-            shutil.rmtree(scrap, ignore_errors=True)
         self._prune(earlier, keep - 1)
         return final
 
@@ -111,6 +101,15 @@ class CheckpointStore:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def _write_files(folder: Path, outline: Any, tensors: Mapping[str, Tensor]) -> None:
+    folder.mkdir(parents=True)
+    safetensors.torch.save_file(separate(tensors), folder / TENSORS)
+    (folder / STATE).write_text(json.dumps(outline), encoding="utf-8")
+    shutil.copymode(folder / STATE, folder / TENSORS)
+    files = {name: checksum_of(folder / name) for name in (STATE, TENSORS)}
+    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1), encoding="utf-8")
+
+
 def _number(path: Path) -> int:
     return int(path.name.partition("-")[0])
 
@@ -141,20 +140,6 @@ def _verify(path: Path) -> None:
             raise _DamageError(f"{name} cannot be read ({error.strerror})") from None
         if not isinstance(checksums, dict) or checksums.get(name) != checksum:
             raise _DamageError(f"{name} does not match its checksum")
-
-
-def flush(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-        return
-    # Windows and some network file systems cannot flush a folder.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

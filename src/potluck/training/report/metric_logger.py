@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.callback import Callback
+from potluck.data.loader_pass import LoaderPass
 from potluck.distributed.communicator import Communicator, HeaderExchange
 from potluck.distributed.process_group import at_clean_end
 from potluck.training.report.trackers import Tracker, flatten
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 
 #: A checksum of the names. A meeting's card holds that and so many numbers.
 _CHECKSUM, _NUMBERS_PER_HEADER = struct.Struct("<Q"), 46

@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from potluck.data.callback import Callback
 from potluck.data.epoch_tracker import EpochTracker
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.training.step import StepEngine
-from potluck.utils.errors import say
+from potluck.utils.compat import tqdm_compat
+from potluck.utils.log import say
 
 _WIDTH = 20
 _REDRAW_SECONDS = 0.2
@@ -81,7 +83,7 @@ class ProgressBar(Callback):
     def _show(self, line: str) -> None:
         if not self._on_terminal:
             say(line)
-        elif not _has_own_bar():
+        elif not tqdm_compat.has_visible_bar():
             from rich.console import Console
             from rich.live import Live
             from rich.text import Text
@@ -99,8 +101,3 @@ class ProgressBar(Callback):
         if self._live is not None:
             self._live.stop()
             self._live = None
-
-
-def _has_own_bar() -> bool:
-    bars = getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "_instances", ())
-    return any(not getattr(bar, "disable", True) for bar in bars)

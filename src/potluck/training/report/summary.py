@@ -3,12 +3,13 @@
 import sys
 import time
 
+from potluck.data.callback import Callback
 from potluck.data.loader import LoaderContext
-from potluck.data.loop_tracker import Callback, LoaderPass
+from potluck.data.loader_pass import LoaderPass
 from potluck.distributed.process_group import at_clean_end
 from potluck.hardware.memory import peak_bytes
-from potluck.utils.errors import as_size
 from potluck.utils.tables import as_table
+from potluck.utils.units import as_size
 
 _HEADINGS = ("rank", "device", "share", "compute", "waiting", "sent", "peak memory")
 

@@ -1,7 +1,7 @@
 """Where `run.log` writes."""
 
 import atexit
-import importlib
+import functools
 import json
 import math
 import os
@@ -10,9 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from potluck.utils.errors import PotluckError
+from potluck.utils.optional import require
 
 #: Takes flat values and the step.
 Tracker = Callable[[dict[str, Any], int], None]
+#: By the package to install: the module, and the product's name.
+_LIBRARIES = {
+    "tensorboard": ("torch.utils.tensorboard", "TensorBoard"),
+    "wandb": ("wandb", "Weights & Biases"),
+    "mlflow": ("mlflow", "MLflow"),
+}
 
 
 def open_tracker(target: str) -> Tracker:
@@ -60,46 +67,45 @@ def _json_lines(path: Path) -> Tracker:
     return write
 
 
-def _library(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise PotluckError(f"logging to {extra} needs its package ({error}). Run: pip install {extra}") from None
+def import_tracker(kind: str) -> Any:
+    module, name = _LIBRARIES[kind]
+    return require(module, f"logging to {name}", kind)
+
+
+def write_to_tensorboard(writer: Any, values: dict[str, Any], step: int | None, **options: Any) -> None:
+    for name, value in values.items():
+        if isinstance(value, int | float):
+            writer.add_scalar(name, value, step, **options)
+        else:
+            writer.add_text(name, str(value), step, **options)
+
+
+def write_to_mlflow(values: dict[str, Any], step: int | None, **options: Any) -> None:
+    mlflow = import_tracker("mlflow")
+    numbers = {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
+    if numbers:
+        mlflow.log_metrics(numbers, step=step, **options)
+    if texts := {name: str(value) for name, value in values.items() if name not in numbers}:
+        mlflow.set_tags(texts)
 
 
 def _tensorboard(folder: str | None) -> Tracker:
-    writer = _library("torch.utils.tensorboard", "tensorboard").SummaryWriter(folder, flush_secs=10)
+    writer = import_tracker("tensorboard").SummaryWriter(folder, flush_secs=10)
     atexit.register(writer.close)
-
-    def write(values: dict[str, Any], step: int) -> None:
-        for name, value in values.items():
-            if isinstance(value, int | float):
-                writer.add_scalar(name, value, step)
-            else:
-                writer.add_text(name, str(value), step)
-
-    return write
+    return functools.partial(write_to_tensorboard, writer)
 
 
 def _wandb(project: str | None) -> Tracker:
-    wandb = _library("wandb", "wandb")
+    wandb = import_tracker("wandb")
     # A run that the script has opened keeps its name and configuration.
     run = wandb.run or wandb.init(project=project)
     return lambda values, step: run.log(values, step=step)
 
 
 def _mlflow(experiment: str | None) -> Tracker:
-    mlflow = _library("mlflow", "mlflow")
+    mlflow = import_tracker("mlflow")
     if mlflow.active_run() is None:
         if experiment:
             mlflow.set_experiment(experiment)
         mlflow.start_run()
-
-    def write(values: dict[str, Any], step: int) -> None:
-        numbers = {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
-        if numbers:
-            mlflow.log_metrics(numbers, step=step)
-        if texts := {name: str(value) for name, value in values.items() if name not in numbers}:
-            mlflow.set_tags(texts)
-
-    return write
+    return write_to_mlflow

@@ -2,7 +2,7 @@
 
 import time
 
-from potluck.utils.errors import Notes
+from potluck.utils.log import Notes
 
 _TOO_MUCH, _LEAST_SECONDS, _LEAST_CALLS = 0.05, 1.0, 5
 

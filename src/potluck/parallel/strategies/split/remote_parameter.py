@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from potluck.hardware.placement import replace_values
 from potluck.utils import tree
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.placeholder import PlaceholderTensor, name_of, needs_no_values
 
@@ -25,7 +26,7 @@ class RemoteParameter(nn.Parameter):
         if name_of(func) == "grad" and _is_clipping_by_norm():
             raise PotluckError("torch's clip_grad_norm_ sees only this device's layers. Use run.clip_grad_norm_.")
         if needs_no_values(func) or name_of(func) in _HARMLESS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_compat.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         absent = next(leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, RemoteParameter))
         raise PotluckError(

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
 from potluck.distributed import p2p
 from potluck.distributed.communicator import Communicator
 from potluck.parallel.strategies.split import outline
 from potluck.parallel.strategies.split.crossing import Crossing, Gate, Route
 from potluck.utils import tree, wire
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.placeholder import PlaceholderTensor, name_of, needs_no_values
 from potluck.utils.tensor_bytes import dtype_name, dtype_named
@@ -81,7 +82,7 @@ class Router:
 
     @property
     def is_entered(self) -> bool:
-        return self._links is not None or self._is_computing or _is_in_backward()
+        return self._links is not None or self._is_computing or torch_compat.is_in_backward()
 
     def enter(self, label: str, work: Callable[..., Any], *arguments: Any) -> Any:
         """A call from the script. What it returns is the same on all ranks."""
@@ -120,7 +121,7 @@ class Router:
         if self._is_computing:
             return function(*args, **kwargs)
         with self._unwatched():
-            if _is_in_backward():
+            if torch_compat.is_in_backward():
                 return self._recompute(home, function, args, kwargs)
             args, kwargs = _map_leaves(self._enlist, (args, kwargs))
             given = _leaves((args, kwargs))
@@ -256,8 +257,8 @@ class Router:
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
-        is_watched = isinstance(_get_current_function_mode(), _WeightsInUse)
-        with _pop_mode_temporarily() if is_watched else contextlib.nullcontext():
+        is_watched = isinstance(torch_compat.current_function_mode(), _WeightsInUse)
+        with torch_compat.without_function_mode() if is_watched else contextlib.nullcontext():
             yield
 
     def _generators(self) -> list[Any]:
@@ -281,8 +282,4 @@ def _trains(tensor: Tensor) -> bool:
 
 
 def _version_of(tensor: Tensor) -> int:
-    return 0 if isinstance(tensor, PlaceholderTensor) or tensor.is_inference() else tensor._version
-
-
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return 0 if isinstance(tensor, PlaceholderTensor) or tensor.is_inference() else torch_compat.version_of(tensor)

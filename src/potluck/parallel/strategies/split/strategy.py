@@ -20,12 +20,15 @@ from potluck.parallel.strategies.split.remote_parameter import send_away
 from potluck.parallel.strategies.split.router import Router
 from potluck.utils import wire
 from potluck.utils.blocks import is_layer_cache
-from potluck.utils.errors import Notes, PotluckError
+from potluck.utils.compat import torch_compat
+from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 from potluck.utils.patching import ForwardPatch
 
 
 class SplitStrategy(ModelParallelStrategy):
     name = "split"
+    places_layers = True
 
     def __init__(
         self,
@@ -91,7 +94,7 @@ class SplitStrategy(ModelParallelStrategy):
             self._notes.once(note)
         return devices
 
-    def backward(self, run_backward: Callable[[], None], contributes: bool) -> None:
+    def backward(self, run_backward: Callable[[], object], contributes: bool) -> None:
         self._router.gate.is_open = True
         try:
             # On one thread, backward takes the crossings in the same order on every rank.
@@ -153,7 +156,7 @@ class _Routed(ForwardPatch):
         self._router = router
         self._home = home
 
-    @torch._disable_dynamo
+    @torch_compat.disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._home is None:
             return self._router.enter("a split model", self._router.operate, self.__wrapped__, args, kwargs)
@@ -165,7 +168,7 @@ class _Entrance(ForwardPatch):
         super().__init__(module)
         self._router = router
 
-    @torch._disable_dynamo
+    @torch_compat.disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._router.is_entered and any(map(is_layer_cache, (*args, *kwargs.values()))):
             raise PotluckError(

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from potluck.parallel.sync.local.codecs import DENSE_BITS, Codec, Dense, LowRank, Sparse, Whole
+from potluck.parallel.sync.codec import DeltaCodec
+from potluck.parallel.sync.local.codecs import DENSE_BITS, Dense, LowRank, Sparse, Whole
 from potluck.parallel.sync.local.stacks import WeightStack
 
 _MOST_BITS = 8.0
@@ -23,7 +24,7 @@ class Budget:
         """For all stacks at that rank, or for every value if that is less."""
         return min(self._vector_bits + rank * self._bits_a_rank, DENSE_BITS * self.values)
 
-    def codec_for(self, stack: WeightStack, bits: float, most_rank: int, turn: int) -> Codec:
+    def codec_for(self, stack: WeightStack, bits: float, most_rank: int, turn: int) -> DeltaCodec:
         """`bits` is for all stacks together."""
         each = bits / self.values
         if each >= 32 and stack.shape.numel() <= _FEW_VALUES:
@@ -37,5 +38,5 @@ class Budget:
         return _of_rank(stack, min(rank, most_rank, *stack.shape[1:]), turn)
 
 
-def _of_rank(stack: WeightStack, rank: int, seed: int) -> Codec:
+def _of_rank(stack: WeightStack, rank: int, seed: int) -> DeltaCodec:
     return Sparse(rank, math.ceil(rank / 2), seed) if stack.kind == "table" else LowRank(rank, seed)

@@ -5,10 +5,12 @@ matmul precision, and each is then multiplied once. The channel compresses the i
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from potluck.parallel.sync.codec import Payload
 
 #: What a value costs once compressed, if its step is the values' root mean square.
 FACTOR_BITS = 2.3
@@ -17,19 +19,6 @@ DENSE_BITS = 3.0
 #: 256 products of two int8 values stay below 2**24, which fp32 holds exactly.
 MOST_RANK = 256
 _TINY = 1e-30
-
-Payload = list[Tensor]
-
-
-class Codec(Protocol):
-    def encoded_bits(self, shape: torch.Size) -> float:
-        """About what the payload costs on the link."""
-
-    def encode(self, values: Tensor) -> Payload:
-        """It stays on the device. `values` may be spoilt."""
-
-    def decode(self, payload: Payload, like: Tensor, scale: float) -> Tensor:
-        """A new tensor of `like`'s shape, in fp32 or better."""
 
 
 class Whole(NamedTuple):

@@ -20,9 +20,9 @@ from potluck.distributed.bulk import BulkChannel
 from potluck.distributed.communicator import Communicator, Work
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.balancing.forecast import ROUND_STEPS
+from potluck.parallel.sync.codec import DeltaCodec
 from potluck.parallel.sync.local import merging
 from potluck.parallel.sync.local.budget import Budget
-from potluck.parallel.sync.local.codecs import Codec
 from potluck.parallel.sync.local.merging import Change, Reply
 from potluck.parallel.sync.local.stacks import WeightStack
 from potluck.utils import wire
@@ -155,7 +155,7 @@ class DeltaExchange:
         """Whether a round's coding on a CPU would be cheap beside its steps."""
         return _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
 
-    def _codec_for(self, index: int, seconds: float) -> Codec:
+    def _codec_for(self, index: int, seconds: float) -> DeltaCodec:
         # Compression does better or worse than planned, most of all on embeddings.
         sent = 8 * min(self.channel.sent.values())
         thrift = min(max(self._planned_bits / sent, 0.5), 1.5) if self._turns > 2 * len(self.stacks) and sent else 1.0

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from potluck.hardware.transfer import move_together
-from potluck.parallel.sync.local.codecs import CODECS, Codec, Payload
+from potluck.parallel.sync.codec import DeltaCodec, Payload
+from potluck.parallel.sync.local.codecs import CODECS
 from potluck.parallel.sync.local.stacks import WeightStack
 from potluck.utils.errors import PotluckError
 
@@ -41,7 +42,7 @@ class Change(NamedTuple):
     payload: Payload
 
     def decode(self, stack: WeightStack, scale: float) -> Tensor:
-        codec: Codec = CODECS[self.codec](*self.settings)
+        codec: DeltaCodec = CODECS[self.codec](*self.settings)
         values = codec.decode(move_together(self.payload, stack.agreed.device), stack.agreed, scale)
         if values.shape != stack.shape:
             raise PotluckError("the ranks train different parameters. Call run.prepare alike on all of them.")
@@ -60,7 +61,7 @@ class Reply(NamedTuple):
     own_factor: float
 
 
-def answer(stack: WeightStack, codec: Codec, members: list[Change], samples: list[float]) -> tuple[Reply, Tensor]:
+def answer(stack: WeightStack, codec: DeltaCodec, members: list[Change], samples: list[float]) -> tuple[Reply, Tensor]:
     """On the host, whose samples come first."""
     own, *theirs = merge_factors(samples, stack.is_adaptive)
     if len(members) == 1:

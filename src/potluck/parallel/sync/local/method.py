@@ -3,22 +3,24 @@
 import struct
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from torch import Tensor
 
-from potluck.distributed.communicator import Communicator, HeaderExchange
+from potluck.distributed.communicator import HeaderExchange
 from potluck.distributed.process_group import at_clean_end, duplicate
-from potluck.distributed.stop_signal import StopSignal
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.balancing import forecast
-from potluck.parallel.balancing.probe import LinkSpeed
+from potluck.parallel.batchnorm import average_statistics
+from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.parallel.sync.local.exchange import DeltaExchange
 from potluck.parallel.sync.local.schedule import Report, SyncSchedule
-from potluck.parallel.sync.local.stacks import TrainedWeight, stacks_of
+from potluck.parallel.sync.local.stacks import TrainedWeight, scratch_bytes, stacks_of
+from potluck.utils import wire
 from potluck.utils.errors import PoolEndedError, PotluckError
+from potluck.utils.log import debug
 
 _REPORT, _AGREEMENT = struct.Struct("<ff??"), struct.Struct("<Q?")
 
@@ -36,23 +38,22 @@ class _Steps:
     headers: list[list[bytes]] = field(default_factory=list)
 
 
-class LocalSync:
-    def __init__(
-        self, comm: Communicator, link: LinkSpeed, hear: Callable[[list[bytes]], object], stop_signal: StopSignal
-    ) -> None:
-        """`hear` takes in every rank's header for a step, at the same later step on all ranks."""
-        #: The replicas differ; and there were steps since the last flush.
-        self.has_diverged = self.has_unsent = False
+class LocalSync(SyncMethod):
+    name = "local"
+    global_gradients = False
+    defers_headers = True
+
+    def __init__(self, context: SyncContext) -> None:
+        super().__init__(context)
+        self._comm = context.comm
+        self._stop_signal = context.stop_signal
+        self._has_started = False
+        #: There were steps since the last complete flush.
+        self._has_unsent = False
         #: All that this rank has trained on under local sync.
-        self.samples = 0.0
-        #: The batches done and in all in the loader's loop, at whose end the ranks agree.
-        self.progress: tuple[int, int] | None = None
-        self._comm = comm
-        self._link = link
-        self._hear = hear
-        self._stop_signal = stop_signal
-        self._schedule = SyncSchedule(link)
-        self._exchange = DeltaExchange(duplicate(comm), link.star_rate(comm.size))
+        self._samples = 0.0
+        #: The batches done and in all in the loader's loop, at whose end the ranks flush.
+        self._progress: tuple[int, int] | None = None
         self._keys: set[int] = set()
         self._unsent: list[bytes] = []
         self._unread: deque[_Steps] = deque()
@@ -61,29 +62,60 @@ class LocalSync:
         self._steps = self._flushed_at = self._merges_then = 0
         self._credit = self._worked = self._mark = 0.0
         self._others_ask_to_stop = False
-        at_clean_end(comm, self._exchange.channel.join)
+
+    @classmethod
+    def device_bytes(cls, trained: Sequence[Tensor], embeddings: Collection[int], ranks: int) -> int:
+        return sum(p.nbytes for p in trained) + scratch_bytes([p.numel() for p in trained])
 
     @property
     def lead(self) -> int:
-        """The steps after which all ranks have surely got past this one."""
-        return self._schedule.lead(self._steps)
+        return self._schedule.lead(self._steps) if self._has_started else 0
 
     @property
     def steps_per_exchange(self) -> int:
-        return self._schedule.steps_per_exchange(self._steps)
+        return self._schedule.steps_per_exchange(self._steps) if self._has_started else 1
 
-    def newly_trained(self, parameters: Sequence[Tensor]) -> dict[int, Tensor]:
-        """Those that have yet to be adopted, by key."""
-        if len(self._keys) == len(parameters):
-            return {}
-        return {key: p for key, p in enumerate(parameters) if key not in self._keys and p.requires_grad}
+    def before_backward(self, step: StepInfo) -> None:
+        if not self._has_started:
+            self._link = self.context.measure_link()
+            self._schedule = SyncSchedule(self._link)
+            self._exchange = DeltaExchange(duplicate(self._comm), self._link.star_rate(self._comm.size))
+            at_clean_end(self._comm, self._exchange.channel.join)
+            self._has_started = True
 
-    def adopt(self, weights: dict[int, TrainedWeight]) -> None:
+    def after_backward(self, step: StepInfo) -> Gradients:
+        if len(self._keys) < len(self.context.registry.parameters):
+            self._add_new_weights()
+        if step.slot == 0:
+            self._step(step.header, step.weight)
+        return self.context.registry.take_gradients()
+
+    def on_batch_end(self, done: int, length: int) -> None:
+        if self._has_started:
+            self._progress = done, length
+
+    def flush(self, label: str, complete: bool) -> None:
+        if not (self.has_diverged or (complete and self._has_unsent)):
+            return
+        self._flush_weights(label, complete)
+        if own := self.context.norms.running_statistics(only_training=False):
+            messages = self._comm.all_gather_bytes(label, wire.encode([self._samples, own]))
+            average_statistics(own, *zip(*map(wire.decode, messages), strict=True))
+
+    def _add_new_weights(self) -> None:
         """Before their first update, while they are the same on all ranks."""
-        self._keys.update(weights)
-        self._exchange.add(stacks_of(list(weights.values())))
+        registry = self.context.registry
+        new = {key: p for key, p in enumerate(registry.parameters) if key not in self._keys and p.requires_grad}
+        if not new:
+            return
+        groups = (group for optimizer in registry.optimizers for group in optimizer.param_groups)
+        adaptive = {id(p) for group in groups if "betas" in group or "eps" in group for p in group["params"]}
+        self._keys.update(new)
+        with self._comm.stats.spent_coding():
+            weights = [TrainedWeight(p, key in registry.embeddings, id(p) in adaptive) for key, p in new.items()]
+            self._exchange.add(stacks_of(weights))
 
-    def step(self, header: bytes, weight: float) -> None:
+    def _step(self, header: bytes, weight: float) -> None:
         """After a step's backward, and before its update."""
         exchange, stop_signal, now = self._exchange, self._stop_signal, self._working_time()
         seconds = now - self._mark if self.has_diverged else 0.0
@@ -91,10 +123,10 @@ class LocalSync:
             self._unpark()
             exchange.open()
             now = self._working_time()
-        self.has_diverged = self.has_unsent = True
+        self.has_diverged = self._has_unsent = True
         self._steps, self._mark, self._worked = self._steps + 1, now, self._worked + seconds
         self._recent_samples.append(weight)
-        self.samples, exchange.samples = self.samples + weight, fmean(self._recent_samples)
+        self._samples, exchange.samples = self._samples + weight, fmean(self._recent_samples)
         asks = bool(stop_signal.asked or stop_signal.restart_asked)
         report = Report(seconds, exchange.shortest_round, asks, asks or self._others_ask_to_stop)
         self._unsent.append(_REPORT.pack(*report) + header)
@@ -112,7 +144,7 @@ class LocalSync:
             while self._credit >= 1 and exchange.send_next(round_seconds):
                 self._credit -= 1
 
-    def flush(self, label: str, complete: bool) -> None:
+    def _flush_weights(self, label: str, complete: bool) -> None:
         """Give all ranks the same weights. What has not been sent is set aside until the next step."""
         exchange = self._exchange
         rounds = (exchange.merges - self._merges_then) / max(len(exchange.stacks), 1)
@@ -134,13 +166,14 @@ class LocalSync:
         if complete or host_wants_flush:
             self._unpark()
             least = exchange.seconds_for(forecast.LEAST_BITS - exchange.bits_a_value)
+            debug(f"local sync flushes at {label}, after {self._steps} steps and {exchange.merges} merges")
             exchange.flush(max(forecast.flush_seconds(self._worked, self._round_seconds), least))
             self._flushed_at, self._merges_then, self._worked = self._steps, exchange.merges, 0.0
-            self.has_unsent = not complete
+            self._has_unsent = not complete
         with self._comm.stats.spent_coding(), in_cpu_memory():
             for stack in exchange.stacks:
                 stack.park()
-        self.has_diverged, self.progress = False, None
+        self.has_diverged, self._progress = False, None
 
     @property
     def _round_seconds(self) -> float:
@@ -148,16 +181,16 @@ class LocalSync:
 
     def _is_late(self) -> bool:
         """Whether the end of the loop would have to wait for a turn that starts now. Most of a loop never is."""
-        if self.progress is None:
+        if self._progress is None:
             return False
-        done, length = self.progress
+        done, length = self._progress
         return length - done - 1 < min(self._exchange.turn_seconds / self._schedule.step, length // 10)
 
     def _unpark(self) -> None:
         with self._comm.stats.spent_coding(), in_cpu_memory():
             for stack in self._exchange.stacks:
                 # Weights that were loaded in place of finished ones owe nothing to those.
-                stack.unpark(unless_replaced=not self.has_unsent)
+                stack.unpark(unless_replaced=not self._has_unsent)
 
     def _read_despite_lost_peer(self, is_ready_to_stop: bool) -> None:
         """This step needs nobody else, so a pool's host can finish it before it saves."""
@@ -187,7 +220,7 @@ class LocalSync:
             heard = self._read.popleft()
             for reports, headers in zip(heard.reports, heard.headers, strict=True):
                 self._schedule.hear(reports)
-                self._hear(headers)
+                self.context.on_headers(headers)
 
     def _read_next(self) -> None:
         steps = self._unread.popleft()

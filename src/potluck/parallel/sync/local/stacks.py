@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from potluck.utils.compat import torch_compat
+
 #: The most values in a stack, which bounds the memory for coding it.
 MOST_VALUES = 1 << 23
 #: A model is cut into about this many stacks, so that each is merged soon after it has left.
@@ -106,7 +108,7 @@ class WeightStack:
 
     def add_to_weights(self, update: Tensor) -> None:
         views = [block.view() for block in self._blocks]
-        torch._foreach_add_(views, self._cut(update.to(self.agreed.dtype), views))
+        torch_compat.foreach_add_(views, self._cut(update.to(self.agreed.dtype), views))
 
     def park(self) -> None:
         """Show the agreed values, and set this rank's change aside."""

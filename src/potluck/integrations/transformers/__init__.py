@@ -1,0 +1,1 @@
+"""Hugging Face's Trainer on Potluck's devices and pools."""

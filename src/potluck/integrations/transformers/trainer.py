@@ -1,0 +1,265 @@
+"""Hugging Face's Trainer with Potluck's accelerator in place of Accelerate's.
+
+A step is that of one process with the joined batch: no sample is repeated to fill the last one, and each rank's loss
+counts for its part of the labels.
+"""
+
+import contextlib
+import functools
+import inspect
+import json
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import accelerate.state
+import torch
+import transformers
+from torch import Tensor
+from transformers.trainer_callback import ExportableState
+
+from potluck.data.shares import Share
+from potluck.integrations.accelerate import absent, stock
+from potluck.integrations.accelerate.accelerator import Accelerator
+from potluck.integrations.accelerate.loader import AccelerateLoader, skip_first_batches
+from potluck.integrations.accelerate.options import DataLoaderConfiguration, GradientAccumulationPlugin
+from potluck.integrations.elastic import LibraryElasticCallback
+from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.runtime import LibraryProfile
+from potluck.integrations.transformers.logs import LateLogs
+from potluck.parallel import consistency
+from potluck.utils.compat import transformers_compat
+from potluck.utils.errors import PotluckError, SettingError
+
+_STATE, _RANKS = "trainer_state.json", "ranks.json"
+
+if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+    raise PotluckError(
+        f"transformers {transformers.__version__} is too old for potluck.transformers. "
+        "Run: pip install --upgrade transformers"
+    )
+# TrainingArguments asks Accelerate which rank it is, before there is a Trainer.
+stock.steer(accelerate.state)
+
+
+class _Accelerator(Accelerator):
+    _LIBRARY = LibraryProfile(
+        "potluck.transformers",
+        {
+            "accumulate": "gradient_accumulation_steps in TrainingArguments",
+            "checkpoint_dir": "save_strategy in TrainingArguments, and train(resume_from_checkpoint=True)",
+            "log_to": "report_to in TrainingArguments",
+            "progress": "disable_tqdm in TrainingArguments",
+        },
+    )
+    _IS_EXACT = True
+
+    @contextlib.contextmanager
+    def counting_for(self, part: float) -> Iterator[None]:
+        self._part = part
+        try:
+            yield
+        finally:
+            self._part = None
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, with its arguments, hooks and checkpoints."""
+
+    accelerator: _Accelerator
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        for name in ("deepspeed", "fsdp", "parallelism_config"):
+            if getattr(args, name):
+                absent.refuse(name, "potluck.transformers.Trainer")
+        if args.train_sampling_strategy == "batch_rebalance":
+            raise SettingError("batch_rebalance deals batches itself, as Potluck does. Use group_by_length or random.")
+        options = args.accelerator_config.to_dict()
+        accumulation = dict(options.pop("gradient_accumulation_kwargs", None) or {})
+        if args.gradient_accumulation_steps == 1:
+            args.gradient_accumulation_steps = accumulation.get("num_steps", 1)
+        fields = DataLoaderConfiguration.__dataclass_fields__.keys() & options.keys()
+        self.accelerator = _Accelerator(
+            mixed_precision=None if args.mixed_precision == "no" else args.mixed_precision,
+            cpu=args.device.type == "cpu",
+            dataloader_config=DataLoaderConfiguration(
+                **{key: options[key] for key in fields}, data_seed=args.data_seed
+            ),
+            gradient_accumulation_plugin=GradientAccumulationPlugin(**{**accumulation, "num_steps": 1}),
+            dynamo_backend=args.torch_compile_backend,
+        )
+        self._runtime = self.accelerator._runtime
+        if args.world_size != self._runtime.comm.size:
+            raise PotluckError(
+                f"TrainingArguments sees {args.world_size} of the run's {self._runtime.comm.size} ranks. "
+                "Import potluck.transformers before making it."
+            )
+        transformers_compat.use_one_gpu(args)
+        gather = self.accelerator.gather_for_metrics
+        self.gather_function = functools.partial(gather, use_gather_object=args.eval_use_gather_object)
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = False
+        #: For each batch of the step under way: its share, its part of the loss, and what to divide its sum by.
+        self._coming: deque[tuple[Share | None, float, Any]] = deque()
+        self._first_ranks = self._runtime.comm.size
+        self._elastic: LibraryElasticCallback | None = None
+        self._late_logs = LateLogs(self, self._runtime)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        runtime = self._runtime
+        self._elastic = elastic = LibraryElasticCallback(runtime, self._save_alone)
+        self.add_callback(between_steps := _BetweenSteps(elastic))
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.remove_callback, between_steps)
+            if (rescued := stack.enter_context(elastic.saved())) is not None:
+                folder: str | None = str(rescued)
+                self._first_ranks = json.loads((rescued / _RANKS).read_text())
+                state = json.loads((rescued / _STATE).read_text())
+                # The script may derive its batch size from the number of ranks, which has changed.
+                self._train_batch_size = state["train_batch_size"]
+                runtime.notes.once(f"going on from step {state['global_step']}.")
+            else:
+                folder = stack.enter_context(
+                    broadcast_files(runtime.process, self._to_resume_from(resume_from_checkpoint))
+                )
+                self._first_ranks = runtime.comm.size
+            output = super().train(folder, *args, **kwargs)
+        if self.args.load_best_model_at_end and runtime.info.spans_machines:
+            consistency.copy_from_main([*self.model.parameters(), *self.model.buffers()], runtime.comm)
+        return output
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if isinstance(dataloader, AccelerateLoader):
+            dataloader.is_for_training = True
+            dataloader.keep_global_batch_of(self._first_ranks)
+        return super().set_initial_training_values(args, dataloader)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return skip_first_batches(dataloader, num_batches)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        runtime, shares = self._runtime, []
+        runtime.planned_steps = self.state.max_steps
+        if self._elastic is not None and self._elastic.is_wanted:
+            self._late_logs.write()
+            self._elastic.leave_if_wanted()
+
+        def noting_shares() -> Iterator[Any]:
+            for batch in epoch_iterator:
+                shares.append(runtime.loop_tracker.share)
+                yield batch
+
+        batches, count = super().get_batch_samples(noting_shares(), num_batches, device)
+        parts = [1 / runtime.comm.size if share is None else share.part for share in shares]
+        counts = [count] * len(batches)
+        if count is not None and runtime.comm.size > 1 and runtime.reducer.method.global_gradients:
+            pairs = zip(batches, parts, strict=True)
+            own = [int(self._get_num_items_in_batch([batch], device)) if part else 0 for batch, part in pairs]
+            totals = [sum(column) for column in zip(*runtime.comm.all_gather_json("counting labels", own), strict=True)]
+            parts = [mine / max(total, 1) for mine, total in zip(own, totals, strict=True)]
+            # Right whether the model divides its sum by this, or ignores it and takes its own mean.
+            counts = [sum(totals) * part or 1 for part in parts]
+            exact = torch.float32 if device.type == "mps" else torch.float64
+            counts = [torch.tensor(count, dtype=exact, device=device) for count in counts]
+        self._coming = deque(zip(shares, parts, counts, strict=True))
+        return batches, count
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        runtime = self._runtime
+        share, part, count = self._coming.popleft() if self._coming else (None, None, num_items_in_batch)
+        if share is not None and (loop := runtime.loop_tracker.latest()) is not None:
+            # Trainer draws a step's batches before it trains on the first.
+            loop.share = share
+        part = runtime.part_of_the_batch() if part is None else part
+        with self.accelerator.counting_for(part), self._counting_own_labels():
+            loss: Tensor = super().training_step(model, inputs, count)
+        # The log shows the ranks' plain mean of this.
+        return loss * (part * runtime.comm.size) if part else torch.zeros_like(loss)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        with self._counting_own_labels():
+            return super().compute_loss(*args, **kwargs)
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with self._counting_own_labels():
+            return super()._get_num_items_in_batch(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _counting_own_labels(self) -> Iterator[None]:
+        earlier, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        try:
+            yield
+        finally:
+            self.args.average_tokens_across_devices = earlier
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._elastic is not None and self._elastic.had_ended:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        named = inspect.signature(super()._maybe_log_save_evaluate).bind(tr_loss, grad_norm, *args, **kwargs).arguments
+        self._late_logs.step_ended(tr_loss, grad_norm, named["start_time"], named.get("learning_rate"))
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._runtime.reducer.flush_if_diverged("a checkpoint")
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._late_logs.write()
+        # Before the best model is loaded, or a late change would be merged into it.
+        self._runtime.reducer.flush("the end of training", complete=True)
+        return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        """Only rank 0's machine has the files. `train` then sends the weights."""
+        if self._runtime.info.rank == self._runtime.info.local_rank:
+            super()._load_best_model()
+
+    def _to_resume_from(self, wanted: Any) -> str | None:
+        """Rank 0's answer. Trainer itself would take the newest folder, even if a crash left it half written."""
+        if wanted is not True or self._runtime.comm.rank > 0:
+            return os.fspath(wanted) if wanted and wanted is not True else None
+        folders = [path.parent for path in Path(self.args.output_dir).glob(f"checkpoint-*/{_STATE}") if _is_json(path)]
+        numbered = {int(step): path for path in folders if (step := path.name.rpartition("-")[2]).isdecimal()}
+        if not numbered:
+            raise SettingError(f"{self.args.output_dir} holds no whole checkpoint. Leave out resume_from_checkpoint.")
+        return str(numbered[max(numbered)])
+
+    def _save_alone(self, folder: Path) -> None:
+        self._save(str(folder))
+        self._save_optimizer_and_scheduler(str(folder))
+        self._save_scaler(str(folder))
+        for callback in self.callback_handler.callbacks:
+            name = type(callback).__name__
+            if isinstance(callback, ExportableState) and not isinstance(self.state.stateful_callbacks.get(name), list):
+                self.state.stateful_callbacks[name] = callback.state()
+        self.state.save_to_json(str(folder / _STATE))
+        (folder / _RANKS).write_text(json.dumps(self._first_ranks))
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer`, likewise."""
+
+
+class _BetweenSteps(transformers.TrainerCallback):
+    def __init__(self, elastic: LibraryElasticCallback) -> None:
+        self._elastic = elastic
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._elastic.step_ended()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._elastic.training_ended()
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,14 @@
+"""Accelerate's private names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def is_initialised(state_class: Any) -> bool:
+    """For `PartialState` or `AcceleratorState`, whose instances all share one state."""
+    return bool(state_class._shared_state)
+
+
+def is_from_an_accelerator(options: Mapping[str, Any]) -> bool:
+    """Given the keyword arguments of `AcceleratorState`."""
+    return bool(options.get("_from_accelerator"))

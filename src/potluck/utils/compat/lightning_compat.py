@@ -1,0 +1,36 @@
+"""Lightning's private names."""
+
+from typing import Any
+
+
+def checkpoint_connector(trainer: Any) -> Any:
+    """It has `resume_start`, which reads a checkpoint, and `dump_checkpoint`."""
+    return trainer._checkpoint_connector
+
+
+def loaded_checkpoint(trainer: Any) -> Any:
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def loops_state(trainer: Any) -> Any:
+    return trainer._checkpoint_connector._get_loops_state_dict()
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """This batch ends no step."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def running_hook(module: Any) -> str:
+    """The name of the module's hook that Lightning is calling, if any."""
+    return module._current_fx_name or ""
+
+
+def keep_samplers(trainer: Any) -> None:
+    """Stop it from putting a DistributedSampler into each loader."""
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def stop_polling_for_sigterm(trainer: Any) -> None:
+    """It broadcasts a flag from rank 0 at every step."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None

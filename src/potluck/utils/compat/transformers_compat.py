@@ -1,0 +1,42 @@
+"""The private names of Hugging Face's transformers."""
+
+from typing import Any
+
+#: The methods of `Trainer` that Potluck's subclass overrides or inherits and calls, and an attribute that it sets.
+TRAINER_MEMBERS = (
+    "_finalize_training",
+    "_get_num_items_in_batch",
+    "_load_best_model",
+    "_maybe_log_save_evaluate",
+    "_run_epoch",
+    "_save",
+    "_save_checkpoint",
+    "_save_optimizer_and_scheduler",
+    "_save_scaler",
+    "_train_batch_size",
+)
+
+
+def use_one_gpu(arguments: Any) -> None:
+    """Trainer would otherwise spread each batch over all the GPUs that it sees."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
+def steps_since_log(trainer: Any) -> int:
+    return int(trainer.state.global_step - trainer._globalstep_last_logged)
+
+
+def mark_logged(trainer: Any) -> None:
+    trainer._globalstep_last_logged = trainer.state.global_step
+
+
+def add_to_total_loss(trainer: Any, loss: float) -> None:
+    trainer._total_loss_scalar += loss
+
+
+def learning_rate(trainer: Any) -> Any:
+    return trainer._get_learning_rate()
+
+
+def has_model_for(auto_class: Any, config: Any) -> bool:
+    return type(config) in auto_class._model_mapping

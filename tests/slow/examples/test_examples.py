@@ -1,0 +1,90 @@
+import difflib
+import itertools
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+import transformers
+from support.processes import EXAMPLES
+
+WORDS = {"fruit": ["apple", "pear", "plum"], "beast": ["cat", "dog", "fox"], "tool": ["saw", "axe", "drill"]}
+
+
+def test_the_twin_prints_what_the_plain_loop_prints(shell):
+    plain = shell.python(EXAMPLES / "plain_loop.py")
+    twin = shell.potluck("launch", "--cpu", "--virtual", 2, "--shares", "3,1", EXAMPLES / "potluck_loop.py")
+    expected, actual = ([float(line.split()[-1]) for line in p.succeeds().out.splitlines()] for p in (plain, twin))
+    assert len(expected) == 10
+    assert actual == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_twin_differs_by_five_lines():
+    sources = [(EXAMPLES / name).read_text().splitlines() for name in ("plain_loop.py", "potluck_loop.py")]
+    assert sum(line.startswith("+ ") and line != "+ " for line in difflib.ndiff(*sources)) == 5
+
+
+@pytest.fixture
+def tiny_task(shell):
+    """A small untrained BERT in a folder, and a CSV as Excel saves it."""
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *itertools.chain(*WORDS.values())]
+    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(vocabulary)}).save_pretrained("tiny")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained("tiny")
+    rows = [
+        f"{' '.join(text)};{label}"
+        for label, words in WORDS.items()
+        for length in (1, 2, 3)
+        for text in itertools.product(words, repeat=length)
+    ]
+    (shell.folder / "data.csv").write_bytes("\r\n".join(["text;label", *rows]).encode("utf-8-sig"))
+    return [EXAMPLES / "finetune_text.py", "--model", "tiny", "--train", "data.csv", "--test", "data.csv"]
+
+
+@pytest.mark.preloads("transformers")
+def test_finetuning_in_a_pool_saves_a_model_that_opens(shell, tiny_task):
+    command = *tiny_task, "--epochs", 8, "--batch", 8, "--lr", 3e-3, "--out", "out"
+    host, invite = shell.host("--relay", shell.relay(), "--sync", "compressed", "--precision", "bf16", *command)
+    shell.join(invite, *command).succeeds()
+    assert float(re.fullmatch(r"accuracy=(\d\.\d{4})", host.succeeds().out.splitlines()[-1])[1]) > 0.95
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    inputs = transformers.AutoTokenizer.from_pretrained("out")("dog fox", return_tensors="pt")
+    assert model.config.id2label[model(**inputs).logits.argmax().item()] == "beast"
+
+
+@pytest.mark.preloads("transformers")
+def test_a_bad_csv_gets_one_message(shell, tiny_task):
+    (shell.folder / "data.csv").write_text("text,label\napple,fruit\ncat,\n")
+    assert "data.csv: line 3 has no label" in shell.potluck("launch", "--cpu", *tiny_task).error()
+
+
+@pytest.mark.preloads("transformers")
+def test_finetuning_passes_the_check(shell, tiny_task):
+    assert shell.potluck("check", "--cpu", *tiny_task).succeeds().out.startswith("OK: 4 step(s)")
+
+
+@pytest.mark.parametrize("options", [("--strategy", "shard"), ("--strategy", "split", "--fused-loss")])
+@pytest.mark.preloads("transformers")
+def test_a_divided_language_model_learns_as_a_whole_one_does(shell, monkeypatch, options):
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS["fruit"]]
+    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(vocabulary)}).save_pretrained("tiny")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=len(vocabulary), tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("tiny")
+    (shell.folder / "text.txt").write_bytes(("apple pear plum\r\n" * 300).encode("utf-16"))
+    script = EXAMPLES / "finetune_lm.py"
+    command = script, "--model", "tiny", "--text", "text.txt", "--length", 8, "--lr", 0.01, "--steps", 8, "--out"
+    shell.potluck("launch", "--cpu", "--virtual", 2, *options, *command, "divided").succeeds()
+    monkeypatch.setattr(sys, "argv", [*map(str, command), "whole"])
+    runpy.run_path(str(script), run_name="__main__")
+    text = torch.tensor([[5, 6, 7, 5]])
+    before, whole, divided = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(text, labels=text)
+        for folder in ("tiny", "whole", "divided")
+    )
+    torch.testing.assert_close(divided.logits, whole.logits, atol=1e-3, rtol=0)
+    assert divided.logits.dtype == torch.float32
+    assert divided.loss < 0.7 * before.loss
