@@ -56,6 +56,6 @@ if __name__ == "__main__":
 
     halves = [[(x[part], y[part]) for x, y in batches(24, 6)] for part in (slice(3), slice(3, 6))]
     first, second = (train(Plain(), half, epochs=1) for half in halves)
-    average = {name: (first[name] + second[name]) / 2 for name in first}
+    average = type(first)((name, (first[name] + second[name]) / 2) for name in first)
     assert_within(train(potluck.Run(sync="epoch-average"), batches(24, 6), epochs=1), average, 1e-12)
     print("both match")

@@ -29,9 +29,9 @@ class Replay:
 
     def __init__(self, rank, size, messages):
         self.rank, self.size, self._messages, self._heard = rank, size, messages, 0
-        self.lane = rank
+        self.data_parallel_rank = rank
 
-    def share(self, label, message):
+    def broadcast_bytes(self, label, message):
         if self.rank == 0:
             self._messages.append(message)
         self._heard += 1

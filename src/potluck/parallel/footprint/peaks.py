@@ -121,7 +121,9 @@ class Footprint:
     def sync_bytes(self, sync: str, ranks: int) -> int:
         """What a sync method keeps on each device; for `auto`, the most that it may come to."""
         parameters, untied = self.trained_parameters()
-        stored = [torch.empty(p.shape, dtype=self.workload.dtype_of(p), device="meta") for p in parameters]
+        stored = [
+            torch.empty(p.shape, dtype=self.workload.dtype_of(p), device="meta").requires_grad_() for p in parameters
+        ]
         methods = map(load_sync_method, SYNC_METHODS if sync == "auto" else [sync])
         return max(int(method.device_bytes(stored, untied, ranks)) for method in methods)
 
