@@ -36,6 +36,12 @@ def test_the_same_rows_come_out(tmp_path, content):
     assert read(tmp_path, content) == ROWS
 
 
+@pytest.mark.parametrize("content", [COMMAS.encode("cp1252"), COMMAS.encode() + "déjà,fee\n".encode("cp1252")])
+def test_a_guess_at_the_encoding_is_said(tmp_path, capsys, content):
+    read(tmp_path, content)
+    assert "read as Windows-1252" in capsys.readouterr().err
+
+
 def test_a_text_may_span_lines(tmp_path):
     assert read(tmp_path, 'text,label\r\n"one\r\ntwo",a\r\n') == [("one\ntwo", "a")]
 
@@ -54,14 +60,13 @@ def test_options_settle_what_is_ambiguous(tmp_path):
         ("text,label\n", "no rows"),
         ("just one column\nof text\n", "one column"),
         (b"PK\x03\x04...", "Excel"),
-        ("text,label\nhello, world,a\n", "line 2 has 3 field"),
+        ("text,label\nhello, world,a\n", "2 fields in line 2, saw 3"),
         ("text,label\nfine,a\nhello,\n", "line 3 has no label"),
-        ('text,label\n"open,a\nnext,b\n', "line 2 has a quote"),
+        ('text,label\n"open,a\nnext,b\n', "not a regular table"),
         ("a,b,c\n1,2,3\n", "--text-column and --label-column"),
         ("text,label,label\nx,a,b\n", "both fit"),
         ("first,odd\nsecond,a\nthird,a\nfourth,a\n", "whether the first row is a header"),
         ("text,label\nгде моя карта,a\n".encode("cp1251"), "--encoding"),
-        (COMMAS.encode() + "déjà,fee\n".encode("cp1252"), "line 6 is not"),
     ],
 )
 def test_the_cause_is_named(tmp_path, content, message):
