@@ -20,7 +20,7 @@ def after_step(step):
         # What it has sent needs a moment to leave the launcher.
         time.sleep(0.3)
         kill_this_machine()
-    while place.world_size == 1 and step >= 5 and not launcher_client.messages.get("regroup"):
+    while place.world_size == 1 and step >= 5 and not launcher_client.messages.get("restart"):
         time.sleep(0.05)
 
 

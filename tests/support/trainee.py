@@ -57,7 +57,7 @@ def main():
         if not os.path.exists("go"):
             time.sleep(orders.get("crawl", 0))
         while run.step == orders.get("await_joiner_at") and not potluck.distributed.launcher_client.messages.get(
-            "regroup"
+            "restart"
         ):
             time.sleep(0.05)
 

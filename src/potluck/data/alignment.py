@@ -1,4 +1,4 @@
-"""Under `split`, the ranks of a lane each load their share. Random augmentation must not set them apart."""
+"""Under `split`, the ranks of one replica each load its share. Random augmentation must not set them apart."""
 
 import zlib
 from typing import Any
@@ -16,7 +16,7 @@ _COMPARED = (*tree.ARRAYS, str, bytes, int, float)
 
 
 def align(batch: Any, comm: Communicator, device: torch.device) -> Any:
-    """The batch of the lane's first rank, whose generators are taken over too. Only what differs is sent."""
+    """The batch of the replica's first rank, whose generators are taken over too. Only what differs is sent."""
     first = comm.data_parallel_rank * comm.ranks_per_share
     with in_cpu_memory():
         values = [leaf for leaf in tree.leaves(batch) if isinstance(leaf, _COMPARED)]
@@ -24,8 +24,8 @@ def align(batch: Any, comm: Communicator, device: torch.device) -> Any:
         checksums = comm.all_gather_json("a split model's next batch", [zlib.crc32(part) for part in mine])
         taken = []
         for number, part in enumerate(mine):
-            lane = range(first, first + comm.ranks_per_share)
-            apart = [rank for rank in lane if checksums[rank][number] != checksums[first][number]]
+            ranks = range(first, first + comm.ranks_per_share)
+            apart = [rank for rank in ranks if checksums[rank][number] != checksums[first][number]]
             raw = p2p.broadcast_bytes(comm, part, first, apart) if apart and comm.rank in (first, *apart) else part
             taken.append(wire.decode(raw) if comm.rank in apart else None)
     leaders, generators = taken

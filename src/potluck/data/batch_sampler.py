@@ -1,4 +1,4 @@
-"""Deals batches by index: rank 0 draws them as the plain loader would, and each rank gets a share."""
+"""Divides batches by index: rank 0 draws them as the plain loader would, and each rank gets a share."""
 
 import itertools
 import sys
@@ -22,8 +22,8 @@ from potluck.utils.errors import PotluckError
 class SamplerPass:
     """One pass over a sampler.
 
-    Batches are drawn `lead` at a time, and always from the script's own loop, so that the ranks meet at the same
-    batch however far their DataLoader workers read ahead.
+    Batches are drawn `lead` at a time, and always from the script's own loop. So the ranks exchange them at the
+    same batch, however far their DataLoader workers read ahead.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class SamplerPass:
         return self._hand_out(whole) if self._lead or whole else self._pass_on()
 
     def catch_up(self) -> bool:
-        """Make the first draw, and skip what the bookmark has done. Says whether the order is the bookmark's."""
+        """Make the first draw, and skip what `start` has done. Says whether the order is the saved one."""
         if self._same_order is not None or self._comm.rank > 0:
             return self._same_order is not False
         start = self._start

@@ -36,7 +36,7 @@ class LoaderContext:
     marks_last: bool
     micro_batches: micro.MicroBatches
     #: Puts a batch on the device.
-    feed: Callable[[Any, LoaderPass], Any]
+    batch_to_device: Callable[[Any, LoaderPass], Any]
 
 
 def read_ahead(loader: DataLoader[Any]) -> int:
@@ -103,11 +103,11 @@ class PreparedLoader(LoaderProxy):
         if start is None:
             epoch_tracker.restore_random(in_pass=False)
             return iter(())
-        batches = self.go_on_from(start)
+        batches = self.resume_from(start)
         epoch_tracker.restore_random(in_pass=True)
         return batches
 
-    def go_on_from(self, start: LoaderPosition) -> Iterator[Any]:
+    def resume_from(self, start: LoaderPosition) -> Iterator[Any]:
         """The rest of an earlier pass. The caller must then put the random generators right."""
         self.restore(start.loader)
         randomness.set_states(start.at_open)
@@ -122,7 +122,7 @@ class PreparedLoader(LoaderProxy):
         if self._is_stream:
             batches = self._open_stream(start)
         else:
-            randomness.part_from_main(context.comm)
+            randomness.diverge_from_main(context.comm)
             assert self._source is not None
             sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
             self._own_sampler.start = functools.partial(sampler_pass.start, self._ready_made)
@@ -165,7 +165,7 @@ class PreparedLoader(LoaderProxy):
             if generator:
                 generator.set_state(generator_state)
         stream = streams.Stream(self._start_inner(), start.samples)
-        randomness.part_from_main(comm)
+        randomness.diverge_from_main(comm)
         return stream.read_alone(self._context.marks_last) if comm.size == 1 else stream.read_together(comm)
 
     def _update_slicer(self, slicer: streams.SlicingCollate, loop: LoaderPass) -> None:
@@ -196,9 +196,9 @@ class PreparedLoader(LoaderProxy):
                 loop_tracker.advance(loop, share)
                 if context.micro_batches.count > 1:
                     for piece in context.micro_batches.cut(batch, loop):
-                        yield context.feed(piece, loop) if moves else piece
+                        yield context.batch_to_device(piece, loop) if moves else piece
                 else:
-                    yield context.feed(batch, loop) if moves else batch
+                    yield context.batch_to_device(batch, loop) if moves else batch
                 loop.batch_is_spent = True
                 if self._slicer is not None:
                     self._update_slicer(self._slicer, loop)

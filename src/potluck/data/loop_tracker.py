@@ -19,7 +19,7 @@ class LoopTracker:
         self._abandoned: LoaderPass | None = None
 
     def hooks(self, name: str) -> list[Callable[[LoaderPass], None]]:
-        """The watchers' methods of that name which do something. Empty calls would show in a tiny model's step."""
+        """The callbacks' methods of that name which do something. Empty calls would slow a tiny model's step."""
         return [getattr(w, name) for w in self.callbacks if getattr(type(w), name) is not getattr(Callback, name)]
 
     def begin(self, loop: LoaderPass) -> None:
@@ -40,7 +40,7 @@ class LoopTracker:
         if not self.open or self.open[-1] is not loop:
             self.open = [other for other in self.open if other is not loop] + [loop]
 
-    def spend(self) -> LoaderPass | None:
+    def on_backward(self) -> LoaderPass | None:
         """Note a backward, and return the loop that its loss comes from."""
         self.backwards += 1
         for loop in self.open:

@@ -22,7 +22,7 @@ def adopt_main_generator(comm: Communicator, label: str) -> None:
         torch.set_rng_state(wire.decode(comm.broadcast_bytes(label, wire.encode(torch.get_rng_state()))))
 
 
-def part_from_main(comm: Communicator) -> None:
+def diverge_from_main(comm: Communicator) -> None:
     if comm.rank > 0:
         torch.manual_seed(int(torch.randint(2**62, (), device="cpu")) + comm.rank)
 
@@ -55,7 +55,7 @@ def restore_ranks(saved: list[dict[str, Any]], comm: Communicator, device: torch
     if not in_pass:
         torch.set_rng_state(saved[0]["global"][0])
     elif not same_ranks:
-        part_from_main(comm)
+        diverge_from_main(comm)
 
 
 def seed_all(seed: int) -> None:

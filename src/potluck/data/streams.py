@@ -1,4 +1,4 @@
-"""Loaders whose batches cannot be dealt by index. Every rank reads each global batch, and keeps its own slice."""
+"""Loaders whose batches cannot be divided by index. Every rank reads each global batch, and keeps its slice."""
 
 import itertools
 import struct

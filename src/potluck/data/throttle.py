@@ -18,15 +18,15 @@ class DeviceThrottle(Callback):
         self._loop_tracker = loop_tracker
         self._stats = stats
         self._mark = self._working_time()
-        stats.pace = self.fall_behind
+        stats.pace = self.sleep_off_excess
 
     def on_pass_start(self, loop: LoaderPass) -> None:
-        self.fall_behind()
+        self.sleep_off_excess()
 
     def on_batch_end(self, loop: LoaderPass) -> None:
-        self.fall_behind()
+        self.sleep_off_excess()
 
-    def fall_behind(self) -> None:
+    def sleep_off_excess(self) -> None:
         """Also called before each collective, so that the other ranks feel the delay."""
         if not self._loop_tracker.open:
             self._mark = self._working_time()

@@ -40,7 +40,7 @@ class RateController:
         self.queued = self._queued_there = 0.0
         self._trips: deque[float] = deque(maxlen=256)
 
-    def hear(self, trip: float, queued_there: float) -> None:
+    def update(self, trip: float, queued_there: float) -> None:
         """`trip` is from their clock to ours, so only its changes mean anything."""
         self._trips.append(trip)
         self.queued = trip - min(self._trips)
@@ -121,7 +121,7 @@ class BulkChannel:
             length, size, left_at, queued_there = _HEADER.unpack(self._receive(peer, _HEADER.size))
             if not length:
                 return self._listener(peer, None)
-            self._throttles[peer].hear(time.monotonic() - left_at, queued_there)
+            self._throttles[peer].update(time.monotonic() - left_at, queued_there)
             pieces = [self._receive(peer, min(size, length - start)) for start in range(0, length, size)]
             self._listener(peer, zlib.decompress(b"".join(pieces)))
 

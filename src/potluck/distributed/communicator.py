@@ -1,8 +1,8 @@
 """The collectives that everything above uses, whatever the backend.
 
-Every exchange opens with a *meeting*: one all-gather of a fixed-size card that says what each rank is doing, and
-where. Cards always match in size, so ranks that have parted ways are named at once, and never hang or sum garbage.
-The other exchanges carry no card, and may only follow a meeting.
+Every operation opens with a *header exchange*: an all-gather of fixed-size headers, each of which says what its rank is
+doing, and at which line. Headers always match in size. So ranks that are in different calls get an error at once, and
+never hang or sum unrelated bytes. `all_reduce`, `broadcast` and the like may only follow a header exchange.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ _INLINE = 384
 _HEADER = struct.Struct(f"<48s72sQ{_INLINE}s")
 _LENGTH = struct.Struct("<Q")
 # If one of Gloo's threads frees a collective, it needs Python's lock, and aborts a process that is just exiting.
-# So the last few meetings, with which every run ends, are kept here.
+# So the last few exchanges, with which every run ends, are kept here.
 _LATEST_EXCHANGES: deque[Any] = deque(maxlen=8)
 
 
@@ -42,7 +42,7 @@ class CommStats:
 
     waited: float = 0.0
     sent: int = 0
-    #: Meetings that were waited for at once.
+    #: Header exchanges that were waited for at once.
     exchanges: int = 0
     #: Seconds in shrinking and expanding messages, and in writing checkpoints.
     coding: float = 0.0
@@ -126,7 +126,7 @@ class GatherWork:
 
 
 class HeaderExchange:
-    """An all-gather of cards, under way."""
+    """An all-gather of headers, under way."""
 
     def __init__(self, work: Work, headers: list[torch.Tensor]) -> None:
         self._work = work
@@ -136,7 +136,7 @@ class HeaderExchange:
         return self._work.done()
 
     def wait(self) -> list[tuple[int, bytes]]:
-        """Each rank's message: its length, and as much of it as fits on a card."""
+        """Each rank's message: its length, and as much of it as fits in a header."""
         self._work.wait()
         headers = [_HEADER.unpack(header.numpy().data) for header in self._headers]
         if any(header[0] != headers[0][0] for header in headers):

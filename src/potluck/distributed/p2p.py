@@ -1,6 +1,6 @@
 """Exchanges between pairs of ranks, and the collectives that are fastest when made of those.
 
-None carries a card. Device tensors go through the CPU unless the group has a direct backend.
+None exchanges headers. Device tensors go through the CPU unless the group has a direct backend.
 """
 
 import struct

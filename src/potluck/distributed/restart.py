@@ -27,7 +27,7 @@ class RestartController:
         if comm.rank == 0 and not self._has_reported:
             self._has_reported = True
             launcher_client.report(launcher_client.TRAINING, launcher_client.RESUMABLE * can_resume)
-        signal.restart_asked = comm.rank == 0 and bool(launcher_client.messages.get("regroup"))
+        signal.restart_asked = comm.rank == 0 and bool(launcher_client.messages.get("restart"))
         if comm.size == 1:
             signal.restart_agreed = signal.restart_asked
 
@@ -37,7 +37,7 @@ class RestartController:
             debug("saved for a change of members")
             launcher_client.exit_to_restart()
         signal = self._stop_signal
-        signal.restart_agreed = signal.restart_asked = launcher_client.messages["regroup"] = False
+        signal.restart_agreed = signal.restart_asked = launcher_client.messages["restart"] = False
 
     def on_peer_lost(self) -> NoReturn:
         debug("another rank is gone, so this one ends for a restart")

@@ -25,7 +25,7 @@ class StopSignal:
         self.agreed = 0
         #: The same for a pool's wish to start its workers again with other members.
         self.restart_asked = self.restart_agreed = False
-        #: Under local sync: the loss of a rank will be dealt with when the step has ended; and there has been one.
+        #: Under local sync: a lost peer will be handled when the step has ended; and a peer has been lost.
         self.can_defer_peer_loss = self.has_lost_a_rank = False
 
     def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:

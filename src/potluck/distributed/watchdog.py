@@ -1,6 +1,6 @@
-"""Says who is being waited for, and where it is. It ends the run only if the ranks can never meet.
+"""Says who is being waited for, and where it is. It ends the run only if the ranks are deadlocked.
 
-A rank posts where it stands when it has started no collective for a second, so a healthy run sends nothing.
+A rank posts its status when it has started no collective for a second, so a healthy run sends nothing.
 """
 
 import json
@@ -42,10 +42,10 @@ class C10dStatusStore:
         self._rank = rank
 
     def post(self, notice: bytes) -> None:
-        self._store.set(f"potluck/stand/{self._rank}", notice)
+        self._store.set(f"potluck/status/{self._rank}", notice)
 
     def notice_of(self, rank: int) -> bytes | None:
-        key = f"potluck/stand/{rank}"
+        key = f"potluck/status/{rank}"
         return bytes(self._store.get(key)) if self._store.check([key]) else None
 
     def is_receiving(self) -> bool:

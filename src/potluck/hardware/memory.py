@@ -34,7 +34,7 @@ class CpuCap(TorchDispatchMode):
         self._limit = limit
         self.used = 0
         self._live: dict[int, tuple[int, object]] = {}
-        # A DataLoader's workers stand for the host, not the device.
+        # A DataLoader's workers use the CPU's memory, not the device's.
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "is_paused", True))
         resize = torch.UntypedStorage.resize_

@@ -25,9 +25,9 @@ def replace_values(parameter: Tensor, values: Tensor) -> None:
         parameter.data = values
         return
     # `Module.to` would make a new parameter here, and untie shared weights.
-    twin = nn.Parameter(values, parameter.requires_grad)
-    vars(twin).update(vars(parameter))
-    torch.utils.swap_tensors(parameter, twin)
+    clone = nn.Parameter(values, parameter.requires_grad)
+    vars(clone).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, clone)
 
 
 def move_parameters(parameters: Iterable[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> None:

@@ -35,8 +35,16 @@ def launch(
 ) -> Any:
     """Call `function(*args)` on each of this machine's devices, and return rank 0's result.
 
-    `options` are those of `potluck launch`, such as `virtual=2` and `precision="auto"`. The function, its arguments
-    and the variables that it uses are copied to the workers.
+    Args:
+        function: it is copied to the workers, with the variables that it uses.
+        args: its arguments.
+        cpu: use the CPU even if there is an accelerator.
+        max_restarts: how many times to start again after a failure.
+        options: those of `potluck launch`, such as `virtual=2` and `precision="auto"`.
+
+    Raises:
+        PotluckError: an option is not allowed, the function or its result cannot be pickled, or a worker fails.
+        KeyboardInterrupt: the run was interrupted.
     """
     with _workspace() as folder:
         job = _plan(packed_function.pack(function, args, folder / "code"), [], options, cpu, folder)
@@ -59,10 +67,25 @@ def host(
     cpu: bool = False,
     **options: Any,
 ) -> Any:
-    """Print an invite, call `function(*args)` on a pool of `machines`, and return rank 0's result.
+    """Print an invite, call `function(*args)` on a pool of machines, and return rank 0's result.
 
-    The arguments are the options of `potluck host`. With `share_files`, whoever has the invite can fetch the
-    function, its arguments and the variables that it uses.
+    Args:
+        function: it is copied to the workers, with the variables that it uses.
+        args: its arguments.
+        listen: `ADDR:PORT` at which to take connections. Give one of `listen`, `relay` and `tunnel`.
+        relay: the URL of a relay that all machines can reach.
+        public_url: what joiners dial, if that is not `listen`.
+        tunnel: get a public address from cloudflared.
+        machines: training begins when so many are in, this one included.
+        invite_file: a file to write the invite to. A host that starts again with it keeps the same invite.
+        share_files: let whoever has the invite fetch the function, its arguments and its variables.
+        wait: seconds to wait for the relay.
+        cpu: use the CPU even if there is an accelerator.
+        options: the other options of `potluck host`.
+
+    Raises:
+        PotluckError: an option is not allowed, the function or its result cannot be pickled, or the pool fails.
+        KeyboardInterrupt: the run was interrupted.
     """
     endpoint = plan_endpoint(
         listen, relay, public_url, tunnel, None if invite_file is None else Path(invite_file), wait
@@ -88,7 +111,18 @@ def join(
 ) -> Any:
     """Add this machine to a pool, and return its first rank's result.
 
-    Without a `function` it fetches and runs the host's code, after asking unless `yes` is set.
+    Args:
+        invite: what the host printed, or a file that holds it.
+        function: your own copy of the host's function. Without it, the host's code is fetched and run.
+        args: the arguments of `function`.
+        yes: fetch the host's code without asking.
+        wait: seconds to wait for the relay or the host.
+        cpu: use the CPU even if there is an accelerator.
+        options: `devices`, `virtual`, `precision`, `memory` and `speeds`.
+
+    Raises:
+        PotluckError: the host cannot be reached or turns this machine away, you do not agree, or the pool fails.
+        KeyboardInterrupt: the run was interrupted.
     """
     decoded = read_invite(os.fspath(invite))
     for key in settings.checked(options).keys() - _A_JOINERS_OWN:

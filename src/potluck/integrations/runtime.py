@@ -81,7 +81,7 @@ class IntegrationRuntime(Runtime):
         share = self.loop_tracker.share
         return 1 / self.comm.size if share is None else share.part
 
-    def _settle(self, settings: Settings) -> Settings:
+    def _adjust_settings(self, settings: Settings) -> Settings:
         library = self._library
         if settings.strategy in ("shard", "split"):
             raise SettingError(

@@ -37,12 +37,12 @@ class Coordinator:
             if missing := [str(other) for other in range(self._nodes) if other not in self._members]:
                 say(f"waiting for node {', '.join(missing)} of the cluster's {self._nodes} ...")
             async for raw in connection:
-                self._hear(node, json.loads(raw))
+                self._on_message(node, json.loads(raw))
         if node is not None:
             del self._members[node]
             self._ready.discard(node)
             if self._has_begun:
-                self._tell_all(lost=f"lost node {node}. Its own output may say why.")
+                self._send_to_all(lost=f"lost node {node}. Its own output may say why.")
 
     def _why_not(self, hello: dict[str, Any]) -> str | None:
         if hello["protocol"] != PROTOCOL:
@@ -53,18 +53,18 @@ class Coordinator:
             return f"--node-rank {hello['node']} is taken. Give each machine its own."
         return None
 
-    def _hear(self, node: int, message: dict[str, Any]) -> None:
+    def _on_message(self, node: int, message: dict[str, Any]) -> None:
         if "ready" in message:
             self._ready.add(node)
             if len(self._ready) == self._nodes:
                 self._start()
         elif "failed" in message and not self._has_failed:
             self._has_failed = True
-            self._tell_all(failed=message["failed"], node=node, stopped=message["stopped"])
+            self._send_to_all(failed=message["failed"], node=node, stopped=message["stopped"])
         elif "finished" in message:
             self._ended.add(node)
             if len(self._ended) == self._nodes:
-                self._tell_all(finished=True)
+                self._send_to_all(finished=True)
 
     def _start(self) -> None:
         self._has_begun, self._has_failed, self._ready, self._ended = True, False, set(), set()
@@ -76,7 +76,7 @@ class Coordinator:
             "address": self._members[1][0].local_address[0],
             **hellos[0]["terms"],
         }
-        self._tell_all(start=start)
+        self._send_to_all(start=start)
 
-    def _tell_all(self, **message: Any) -> None:
+    def _send_to_all(self, **message: Any) -> None:
         broadcast([connection for connection, _ in self._members.values()], json.dumps(message))

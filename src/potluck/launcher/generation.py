@@ -45,12 +45,18 @@ class Generation:
             f"generation {self.number}: "
             + ", ".join(f"{who} has {name_ranks(ranks)}" for who, ranks in ranks_by_name.items())
         )
-        layout: dict[str, Any] = {"world_size": self.world_size, "shares": self._shares(), "generation": self.number}
+        assignment: dict[str, Any] = {
+            "world_size": self.world_size,
+            "shares": self._shares(),
+            "generation": self.number,
+        }
         for member, ranks in self.ranks.items():
-            member.tell(start=True, first_rank=ranks.start, name=member.name, command_line=job.command_line, **layout)
+            member.send(
+                start=True, first_rank=ranks.start, name=member.name, command_line=job.command_line, **assignment
+            )
         switch_address: dict[str, Any] = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
-        infos = job.process_infos(0, machine=name, rescue_dir=rescue_dir, **switch_address, **layout)
-        self.supervisor = Supervisor(job, infos, on_report=self._hear)
+        infos = job.process_infos(0, machine=name, rescue_dir=rescue_dir, **switch_address, **assignment)
+        self.supervisor = Supervisor(job, infos, on_report=self._on_message)
         reporting = asyncio.create_task(self._report_links(self.supervisor))
         try:
             await self.supervisor.run()
@@ -58,14 +64,14 @@ class Generation:
         finally:
             reporting.cancel()
 
-    def break_up(self) -> None:
+    def end(self) -> None:
         """Rank 0 finds the pool gone at its next exchange, and saves its last finished step."""
         if not self.is_broken:
             debug(f"ending generation {self.number}")
             self.is_broken = True
             self.switch.cut()
             for member in self.ranks:
-                member.tell(stop=True)
+                member.send(stop=True)
 
     def suspects(self, culprit: object, reporter: Member | None) -> list[Member]:
         """All ranks fail when two differ, so who reports first says less than the `culprit` that it names."""
@@ -83,7 +89,7 @@ class Generation:
             for _ in range(n)
         ]
 
-    def _hear(self, kind: str, text: str, number: int) -> None:
+    def _on_message(self, kind: str, text: str, number: int) -> None:
         if kind == launcher_client.TRAINING:
             self.is_training, self.can_resume, self.newcomers = True, text == launcher_client.RESUMABLE, []
             self.why_not = text if text and not self.can_resume else _NEEDS_EPOCHS
@@ -97,4 +103,4 @@ class Generation:
             await asyncio.sleep(1)
             channels = {str(ranks.start): member.channel for member, ranks in self.ranks.items()}
             links = {rank: [c.bytes_received, c.bytes_sent, c.round_trip] for rank, c in channels.items()}
-            supervisor.tell_first(links=[time.monotonic(), links])
+            supervisor.send_to_first(links=[time.monotonic(), links])

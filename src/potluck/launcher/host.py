@@ -65,14 +65,14 @@ class Host:
     async def _train(self, rescue_dir: str) -> None:
         for number in itertools.count():
             members = [member for member in self._membership.members if not member.is_idle]
-            self._generation = generation = Generation(number, self._job, members, self._hear_rank_0)
+            self._generation = generation = Generation(number, self._job, members, self._on_report)
             if number:
                 devices = generation.world_size
                 say(f"starting the script again on {len(members) + 1} machine(s), with {devices} device(s).")
             with contextlib.closing(generation.switch):
                 if await self._finishes(generation, rescue_dir):
                     return
-                generation.break_up()
+                generation.end()
 
     async def _finishes(self, generation: Generation, rescue_dir: str) -> bool:
         try:
@@ -97,7 +97,7 @@ class Host:
         # On a terminal rank 0 redraws the table, and would wipe out another process's line.
         generation = self._generation
         is_drawing = generation is not None and generation.is_training and sys.stderr.isatty()
-        if not (is_drawing and generation and generation.supervisor and generation.supervisor.tell_first(say=text)):
+        if not (is_drawing and generation and generation.supervisor and generation.supervisor.send_to_first(say=text)):
             say(text)
 
     def why_closed(self) -> str | None:
@@ -111,7 +111,7 @@ class Host:
         count = f"{len(self._membership.members) + 1} of {self._machines} machines are in."
         state = count if self._generation is None else "it comes in after the next step."
         self.announce(f"{member.name} joined with {member.size} device(s) ({about}): {state}")
-        member.tell(note=f"joined the pool: {state}")
+        member.send(note=f"joined the pool: {state}")
         self._restart_if_wanted()
 
     def gone(self, member: Member, news: str) -> None:
@@ -144,7 +144,7 @@ class Host:
     def _take_failure(self, generation: Generation, member: Member, text: str, culprit: object) -> None:
         if generation.newcomers:
             self._turn_away(generation.suspects(culprit, member), text)
-            generation.break_up()
+            generation.end()
         elif generation.number == 0 and not generation.is_training:
             self._fail(generation, f"{member.name} stopped: {text}")
         else:
@@ -160,7 +160,7 @@ class Host:
         generation.working.remove(member)
         if generation.supervisor is not None and generation.supervisor.is_signalled:
             # Its workers may just have stopped on the same request. If not, rank 0 must not wait for them.
-            asyncio.get_running_loop().call_later(1, generation.break_up)
+            asyncio.get_running_loop().call_later(1, generation.end)
         elif self._is_over:
             say(news)
         elif generation.is_training and not generation.can_resume:
@@ -169,23 +169,23 @@ class Host:
             self.announce(f"{news} The others go on.")
             for other in self._membership.members:
                 other.is_idle = False
-            generation.break_up()
+            generation.end()
 
     def _fail(self, generation: Generation, text: str) -> None:
         self._failure = self._failure or RunFailedError(text)
         generation.working.clear()
         if generation.supervisor is None:
-            generation.break_up()
+            generation.end()
         else:
             generation.supervisor.end(self._failure)
 
-    def _hear_rank_0(self, kind: str, rank: int) -> None:
+    def _on_report(self, kind: str, rank: int) -> None:
         generation = self._generation
         assert generation is not None
         for member, ranks in generation.ranks.items():
             if kind == launcher_client.STRAGGLER and rank in ranks and generation.can_resume and not member.is_idle:
                 member.is_idle = True
-                member.tell(note="this machine is left idle, since it only slows the run. It stands by for a lost one.")
+                member.send(note="this machine is left idle, since it only slows the run. It stands by for a lost one.")
         self._restart_if_wanted()
 
     def _restart_if_wanted(self) -> None:
@@ -197,7 +197,7 @@ class Host:
             self._turn_away(changes, f"training has begun, and {generation.why_not}")
         elif changes:
             debug(f"asking rank 0 for a restart, for {', '.join(member.name for member in changes)}")
-            generation.supervisor.tell_first(regroup=True)
+            generation.supervisor.send_to_first(restart=True)
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -89,14 +89,14 @@ class _Joiner:
         """A failure is reported, and the host decides: it may be another machine's fault."""
         switch: Switch = order["switch"]
         job, generation, self._failure = self._job, order["generation"], None
-        layout = {key: order[key] for key in ("world_size", "shares", "generation")}
+        assignment = {key: order[key] for key in ("world_size", "shares", "generation")}
         command_line = {**settings.checked(order["command_line"]), **job.command_line}
         switch_address: dict[str, Any] = {
             "pool_port": await switch.open(),
             "pool_token": switch.token,
             "machine": printable(order["name"], 70),
         }
-        infos = job.process_infos(order["first_rank"], command_line=command_line, **switch_address, **layout)
+        infos = job.process_infos(order["first_rank"], command_line=command_line, **switch_address, **assignment)
         with contextlib.closing(switch):
             if switch.is_cut:
                 return

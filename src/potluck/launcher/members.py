@@ -30,7 +30,7 @@ class Member:
     has_trained: bool = False
     is_idle: bool = False
 
-    def tell(self, **message: Any) -> None:
+    def send(self, **message: Any) -> None:
         self.channel.send(control(**message))
 
 
@@ -76,12 +76,12 @@ class Membership:
         """It hangs up when it hears this."""
         if member in self.members:
             self.members.remove(member)
-            member.tell(dismissed=reason)
+            member.send(dismissed=reason)
 
     async def close(self, patience: float, **last_word: Any) -> None:
         members, self.members = self.members, []
         for member in members:
-            member.tell(**last_word)
+            member.send(**last_word)
         try:
             await asyncio.gather(*(channel.close(patience) for channel in list(self._channels.values())))
         finally:

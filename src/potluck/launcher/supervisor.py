@@ -124,7 +124,7 @@ class Supervisor:
     def is_signalled(self) -> bool:
         return bool(self._signal)
 
-    def tell_first(self, **news: object) -> bool:
+    def send_to_first(self, **news: object) -> bool:
         """Says whether this machine's first worker is there to be told."""
         worker = self._workers[0]
         if worker.line is None or worker.line.is_closing() or worker.reported or self._outcome.done():

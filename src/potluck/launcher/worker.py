@@ -34,7 +34,7 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     del sys.argv[0]
     _take_ctrl_c_once()
-    AfterImport("accelerate.state", "potluck.integrations.accelerate.stock:steer")
+    AfterImport("accelerate.state", "potluck.integrations.accelerate.stock:patch_state")
     try:
         if prologue := os.environ.pop(PROLOGUE, None):
             pkgutil.resolve_name(prologue)()

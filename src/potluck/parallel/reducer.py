@@ -177,4 +177,4 @@ class GradientReducer:
         if len(set(counts)) > 1:
             raise PotluckError("the ranks train different parameters. Call run.prepare alike on all of them.")
         self._stop_signal.agreed, self._stop_signal.restart_agreed = max(signals), any(restarts)
-        self._tuner.hear([StepTiming(*TIMING.unpack_from(header, _HEADER.size)) for header in headers])
+        self._tuner.update([StepTiming(*TIMING.unpack_from(header, _HEADER.size)) for header in headers])

@@ -34,7 +34,7 @@ class DDPStyleBackward:
         """`part` is what this rank's loss counts for, of 1. `run` calls `backward` on the tensor that it gets."""
         if not self._has_news:
             self._overflowed, self._has_news = False, True
-        loop = self._runtime.loop_tracker.spend()
+        loop = self._runtime.loop_tracker.on_backward()
         share = loop.share if loop is not None and loop.is_open else None
         self._samples += 1 if share is None else share.size
         if self._ranks == 1 and self.scale is None:
@@ -56,7 +56,7 @@ class DDPStyleBackward:
             self._multiply(1 / self._unit)
             self._is_unsynced = True
 
-    def settle(self, part: float) -> None:
+    def sync_pending(self, part: float) -> None:
         """Before gradients are clipped or used: sync any that no backward has."""
         if self._ranks > 1 and self._reducer.registry.take_strays():
             self._runtime.notes.once(
@@ -71,7 +71,7 @@ class DDPStyleBackward:
 
     def may_step(self, part: float) -> bool:
         """Call it before each optimizer's step. After an overflow it drops the gradients."""
-        self.settle(part)
+        self.sync_pending(part)
         if self._has_news:
             self._has_news = False
             self._runtime.engine.step += 1

@@ -44,6 +44,10 @@ class Run:
         progress: whether to show a progress bar and a closing table. By default, only under a launcher.
 
     The command line overrules these arguments, and they overrule potluck.toml.
+
+    Raises:
+        PotluckError: a setting has a value that is not allowed, the ranks cannot connect, or `checkpoint_dir` cannot
+            be written or holds only damaged checkpoints. Any method raises it if the ranks are in different calls.
     """
 
     _IMPOSED: ClassVar[dict[str, Any]] = {}
@@ -78,18 +82,22 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """This process's number, from 0."""
         return self._comm.rank
 
     @property
     def world_size(self) -> int:
+        """The number of processes in the run."""
         return self._comm.size
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0, which should be the one to write files."""
         return self._comm.rank == 0
 
     @property
     def device(self) -> torch.device:
+        """The device that this rank's models and batches are on."""
         return self._runtime.device
 
     @property
@@ -120,18 +128,34 @@ class Run:
     ) -> tuple[Any, ...]: ...
     @current_call.named("run.prepare")
     def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: _Placement = None) -> Any:
-        """Ready models, optimizers, loaders and schedulers, in any order and any number of calls.
+        """Make objects ready for this run. Call it on all ranks, in any order and any number of calls.
 
-        A loader comes back as a new object that yields this rank's share of each batch. The rest change in place.
-        `dtype` converts a model's weights, each only on the device that gets it. `placement`, such as
-        `{"conv1": 0, "conv2": 1}`, splits a model by hand.
+        Args:
+            objects: models, optimizers, DataLoaders, schedulers, and anything else with a `state_dict` to save.
+            dtype: converts a model's weights, each only on the device that gets it.
+            placement: splits a model by hand, as in `{"conv1": 0, "conv2": 1}`.
+
+        Returns:
+            The objects in the same order, or the object itself if there is one. A loader comes back as a new object
+            that yields this rank's share of each batch. The others change in place.
+
+        Raises:
+            PotluckError: an object is of another kind, the ranks have different models, optimizers or data, or an
+                object does not fit the checkpoint that the run resumes from.
         """
         prepared = self._runtime.preparer.prepare(objects, dtype, placement)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     @current_call.named("run.epochs")
     def epochs(self, n: int) -> Iterator[int]:
-        """Like `range(n)`, but a run that resumes starts at the epoch where it stands."""
+        """Count like `range(n)`. A run that resumes starts at the epoch where it stopped.
+
+        Args:
+            n: the number of epochs in the whole run, including those that a checkpoint has done.
+
+        Raises:
+            PotluckError: `n` is not a whole number, or the ranks ask for different numbers.
+        """
         if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
             raise SettingError(f"run.epochs got {n!r}; use a whole number, 0 or more.")
         wanted = self._comm.all_gather_json("run.epochs", int(n))
@@ -141,10 +165,16 @@ class Run:
 
     @current_call.named("run.backward")
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
-        """Replaces `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
+        """Replace `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
 
-        `loss` is a mean over this share's samples. If it is a mean over something else, such as tokens or class
-        weights, `count` is what it was divided by.
+        Args:
+            loss: a mean over this rank's share of the batch.
+            count: what the loss was divided by, if it is a mean over tokens or class weights and not over samples.
+            retain_graph: as for `Tensor.backward`.
+
+        Raises:
+            PotluckError: the loss has several values, a gradient came from a plain `loss.backward()`, a resumed run
+                does not use `epochs`, or 50 steps in a row have overflowed in fp16.
         """
         runtime = self._runtime
         if runtime.states.is_fresh:
@@ -160,43 +190,79 @@ class Run:
 
     @current_call.named("run.gather")
     def gather(self, x: _T, *, pad: float | None = None) -> _T:
-        """Inside a loader's loop: per-sample results for the global batch, in its order, on every rank.
+        """Join the ranks' per-sample results. Call it on all ranks, inside a prepared loader's loop.
 
-        `x` is a tensor, an array or a list with an entry for each sample, or a tuple, dict or dataclass of those.
-        `pad` fills out tensors whose other dimensions differ by rank, such as padded sequences.
+        Args:
+            x: a tensor, an array or a list with an entry for each sample; or a tuple, dict or dataclass of those.
+            pad: fills out tensors whose other dimensions differ by rank, such as padded sequences.
+
+        Returns:
+            The results for the global batch, in its order, on every rank.
+
+        Raises:
+            PotluckError: `x` lacks an entry for each sample, or its shapes differ by rank and there is no `pad`.
         """
         gathered: _T = results.gather(x, self._runtime.loop_tracker.share, self._comm, pad)
         return gathered
 
     @current_call.named("run.mean")
     def mean(self, value: Any, count: Any = None) -> Any:
-        """The global mean of the ranks' means, weighted as in `backward`. It is the same on every rank."""
+        """Average a value over the global batch. Call it on all ranks; it waits for them.
+
+        Args:
+            value: this rank's mean: a number, a tensor, or a tuple, list or dict of those.
+            count: what it was divided by, as in `backward`. By default, the size of this rank's share.
+
+        Returns:
+            The weighted mean of the ranks' values. It is the same on every rank.
+
+        Raises:
+            PotluckError: `value` holds no numbers, its shape differs by rank, or `count` is not a number, 0 or more.
+        """
         return self._runtime.mean(value, count)
 
     @current_call.named("run.clip_grad_norm_")
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clip the global gradient and return its norm. On a batch that ends no step, it clips nothing and gives 0."""
+        """Clip the global gradient, as `torch.nn.utils.clip_grad_norm_` does. Call it on all ranks.
+
+        Args:
+            parameters: those whose gradients are clipped together.
+            max_norm: the largest norm that is left as it is.
+            norm_type: the order of the norm.
+
+        Returns:
+            The norm before clipping. On a batch that ends no step, nothing is clipped and the result is 0.
+        """
         if self._engine.holds:
             return torch.zeros((), device=self._runtime.device)
         return self._runtime.reducer.strategy.clip_grad_norm(parameters, max_norm, norm_type)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The run's precision, for code outside a prepared model's `forward`."""
+        """Return a context with the run's precision, for code outside a prepared model's `forward`."""
         return self._runtime.autocast()
 
     @current_call.named("run.state_dict")
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """A copy of the full weights on the CPU, under the plain model's keys. Call it on all ranks."""
+        """Copy a model's whole weights to the CPU, under the plain model's keys. Call it on all ranks.
+
+        Args:
+            model: a prepared model, which may be compiled, sharded or split.
+        """
         with in_cpu_memory():
             self._runtime.reducer.flush_if_diverged("run.state_dict")
             return self._runtime.reducer.strategy.weights(model, copy=True)
 
     @current_call.named("run.save")
     def save(self, dir: str | os.PathLike[str]) -> None:
-        """Add a checkpoint to a folder: everything prepared, and the place in the data. Call it on all ranks.
+        """Add a checkpoint to a folder: everything that was prepared, and the position in the data.
 
-        Call it after the optimizer's and scheduler's `step()`, or last in an epoch. It never overwrites: the folder
-        keeps its newest `checkpoint_keep`.
+        Call it on all ranks, after the optimizer's and the scheduler's `step()`, or last in an epoch.
+
+        Args:
+            dir: the folder. Nothing in it is overwritten, and it keeps its newest `checkpoint_keep` checkpoints.
+
+        Raises:
+            PotluckError: the folder cannot be written, or a prepared object's state holds code.
         """
         folder = folder_path("run.save's folder", dir)
         if (postponed := self._runtime.micro_batches.postponed) is not None:
@@ -211,7 +277,14 @@ class Run:
 
     @current_call.named("run.load")
     def load(self, dir: str | os.PathLike[str]) -> None:
-        """Go back to a folder's newest sound checkpoint, or to the one named. Call it on all ranks."""
+        """Go back to a checkpoint. Call it on all ranks.
+
+        Args:
+            dir: one checkpoint; or a folder of them, of which the newest undamaged one is used.
+
+        Raises:
+            PotluckError: there is no undamaged checkpoint, or it is from another model, optimizer or a newer format.
+        """
         # A pool that starts the script again has already gone past this call.
         if self._runtime.has_restarted and self._runtime.epoch_tracker.must_seek:
             return
@@ -219,16 +292,22 @@ class Run:
             raise PotluckError(f"{os.path.abspath(dir)} holds no checkpoint. Give the folder that run.save was given.")
 
     def print(self, *values: Any, **options: Any) -> None:
-        """`print`, on rank 0 alone."""
+        """Call `print` with these arguments, on rank 0 alone."""
         if self.is_main:
             builtins.print(*values, **{"flush": True, **options})
 
     @current_call.named("run.log")
     def log(self, values: Mapping[str, Any], *, mean: bool = False, count: Any = None) -> None:
-        """Write rank 0's values, with the step, to `log_to`.
+        """Write values, with the step, to each target of `log_to`.
 
-        With `mean`, call it on all ranks: each number becomes the ranks' mean, weighted as in `backward`. A training
-        loop does not wait for that, so the line may be written a few steps later.
+        Args:
+            values: numbers, tensors or text, by name. Without `mean`, rank 0's are written.
+            mean: average each number over the ranks, which must all make this call. A training loop does not wait
+                for that, so the line may be written a few steps later.
+            count: weights the mean, as in `backward`.
+
+        Raises:
+            PotluckError: `values` is not a dict, `count` comes without `mean`, or the ranks average different names.
         """
         if not isinstance(values, Mapping):
             raise SettingError(f"run.log got a {type(values).__name__}; use a dict, such as {{'loss': loss}}.")

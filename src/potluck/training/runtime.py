@@ -56,7 +56,7 @@ class Runtime:
         self.info = info = info or find_process_info()
         self.notes = notes = Notes(speaks=info.local_rank == 0)
         settings, overruled = resolve(info.command_line, asked)
-        settings = self._settle(Settings(**{**vars(settings), **imposed}))
+        settings = self._adjust_settings(Settings(**{**vars(settings), **imposed}))
         for note in overruled:
             notes.once(note)
         self.device = device = claim_device(info, notes)
@@ -90,7 +90,7 @@ class Runtime:
             notes,
             resolved.accumulate > 1,
             pieces,
-            strategy.feed,
+            strategy.batch_to_device,
         )
         self.autocast = Autocast(device, resolved.precision)
         self.reducer = GradientReducer(strategy, tuner, self.loop_tracker, notes, stop_signal)
@@ -149,7 +149,7 @@ class Runtime:
         if info.memory is not None:
             memory.cap(device, info.memory, notes)
 
-    def _settle(self, settings: Settings) -> Settings:
+    def _adjust_settings(self, settings: Settings) -> Settings:
         """The last word on what this rank asks for."""
         return settings
 

@@ -120,7 +120,7 @@ class StepEngine:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
             raise SettingError(f"the loss {what}; run.backward needs a tensor with one value, such as loss.mean().")
-        loss, share = self._reducer.strategy.weigh(loss, count), self._enter_batch()
+        loss, share = self._reducer.strategy.prepare_loss(loss, count), self._enter_batch()
         weight, self.last_count = weight_of(share, count), count
         if self._has_restored_gradients:
             self._place_restored_gradients()
@@ -165,7 +165,7 @@ class StepEngine:
             slot.weight = 0.0 if strategy.comm.data_parallel_rank else slot.weight
 
     def _enter_batch(self) -> Share | None:
-        loop = self._loop_tracker.spend()
+        loop = self._loop_tracker.on_backward()
         share = None if loop is None else loop.share
         self._loop = loop if loop is not None and loop.is_open else None
         if self._loop is not None and share is self._share:

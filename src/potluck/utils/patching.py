@@ -55,10 +55,10 @@ class ForwardPatch:
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ForwardPatch":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin.module, twin._earlier = copy.deepcopy((self.module, self._earlier), memo)
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        clone.module, clone._earlier = copy.deepcopy((self.module, self._earlier), memo)
+        return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.module, "forward")

@@ -47,9 +47,9 @@ class PlaceholderTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
         # Autograd detaches what it saves, as for activation checkpointing.
         if func is torch.ops.aten.detach.default:
-            twin = cls.shaped(args[0].shape, args[0].dtype, args[0].device)
-            twin.__dict__ = args[0].__dict__
-            return twin
+            clone = cls.shaped(args[0].shape, args[0].dtype, args[0].device)
+            clone.__dict__ = args[0].__dict__
+            return clone
         raise PotluckError(
             f"{func} was called on a tensor whose values are not here, from code that PyTorch does not let Potluck "
             "follow, such as TorchScript or a C++ extension. Move that call into a module of its own."

@@ -37,13 +37,13 @@ def rebuilt(node: Any, parts: dict[Any, Any]) -> Any:
         except TypeError:
             return parts
     # A copy keeps what the constructor does not take, such as a tokenizer's word positions.
-    twin = copy.copy(node)
+    clone = copy.copy(node)
     for key, part in parts.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = part
+        if isinstance(clone, MutableMapping):
+            clone[key] = part
         else:
-            object.__setattr__(twin, key, part)
-    return twin
+            object.__setattr__(clone, key, part)
+    return clone
 
 
 def map_leaves(change: Callable[[Any], Any], node: Any, whole: tuple[type, ...] = _WHOLE) -> Any:

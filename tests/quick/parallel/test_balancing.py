@@ -28,7 +28,7 @@ def settle(costs, fixed=(0.0, 0.0), limits=(MANY, MANY), look_alike=False, noise
             laps.append(
                 StepTiming(size, total, limits[rank], seconds, fixed[rank] + 30.0 * (rank == 0 and step % 40 == 7))
             )
-        balancer.hear(laps)
+        balancer.update(laps)
     return balancer
 
 
@@ -63,7 +63,7 @@ def test_shares_stay_near_equal_when_time_hardly_depends_on_them(seed, growing):
     for _ in range(5000):
         seen.append(sizes := cut(32, balancer.proportions))
         seconds = [0.05 * (1 - growing + growing * size / 16) * chance.uniform(0.95, 1.05) for size in sizes]
-        balancer.hear([StepTiming(sizes[0], 32, MANY, 1.15 * seconds[0]), StepTiming(sizes[1], 32, MANY, seconds[1])])
+        balancer.update([StepTiming(sizes[0], 32, MANY, 1.15 * seconds[0]), StepTiming(sizes[1], 32, MANY, seconds[1])])
     assert min(map(min, seen)) >= 12
 
 
@@ -74,7 +74,7 @@ def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed):
     while not trial.is_over:
         sizes, coming = cut(32, coming[0]), [*coming[1:], trial.proportions]
         seconds = [0.1 * (fixed + (1 - fixed) * size / 32) * chance.uniform(0.99, 1.01) for size in sizes]
-        trial.hear([StepTiming(size, 32, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
+        trial.update([StepTiming(size, 32, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
     assert choice.seconds_alone(trial.timings(), [range(1)]) == pytest.approx(0.1, rel=0.06)
     assert trial.proportions == (1.0,) * ranks
 

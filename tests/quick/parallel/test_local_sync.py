@@ -129,11 +129,11 @@ def test_parking_shows_equal_weights_and_loses_nothing_unless_finished_ones_are_
     start, weights, ranks = replicas((100, 100))
     weights[0] += 1
     for (stack,) in ranks:
-        stack.park()
+        stack.stash()
     assert torch.equal(weights[0], weights[1])
     for own, (stack,) in zip(weights, ranks, strict=True):
         own *= factor
-        stack.unpark(unless_replaced=is_finished)
+        stack.unstash(unless_replaced=is_finished)
     one_round(ranks, [3, 1], 40)
     torch.testing.assert_close(weights[1], factor * start + kept)
 
@@ -152,14 +152,14 @@ def test_merge_factors():
 def test_a_round_is_2_to_16_steps_unless_coding_or_the_round_trip_needs_longer(step, link, coding, seconds):
     cadence = SyncSchedule(LinkSpeed(0.04, 1e6))
     for number in range(100):
-        cadence.hear([Report(step / 2, coding, False, False), Report(step if number else 5, 0, False, False)])
+        cadence.update([Report(step / 2, coding, False, False), Report(step if number else 5, 0, False, False)])
     assert cadence.round_seconds(link) == pytest.approx(seconds, rel=0.03)
 
 
 def test_a_slow_first_step_never_sizes_a_message():
     cadence = SyncSchedule(LinkSpeed(0.04, 1e6))
     for seconds in [5, 0.1, 0.1, 0.1]:
-        cadence.hear([Report(seconds, 0, False, False)])
+        cadence.update([Report(seconds, 0, False, False)])
         assert cadence.step <= 0.1
     assert cadence.step == 0.1
 
@@ -168,7 +168,7 @@ def test_the_rate_follows_a_link_that_slows_and_recovers():
     throttle, queued, rates = RateController(1e6), 0.0, []
     for real in [1e6] * 50 + [3e5] * 200 + [1e6] * 100:
         queued = max(0.0, queued + 0.1 * (throttle.rate / real - 1))
-        throttle.hear(12345.0, queued)
+        throttle.update(12345.0, queued)
         rates.append(throttle.rate)
     assert rates[49] == rates[-1] == 0.88e6
     assert sum(rates[150:250]) / 100 == pytest.approx(3e5, rel=0.2)

@@ -76,7 +76,7 @@ def _this_machine() -> Hardware:
     for index in range(torch.accelerator.device_count()):
         device = torch.device(accelerator.type, index)
         name = name_of(device)
-        twin = next((card for card in cards if card.name == name), None)
+        listed = next((card for card in cards if card.name == name), None)
         where = "mps" if device.type == "mps" else str(device)
-        cards.append(twin or Card(name, name, size_of(device, 1) or 0, device=where))
+        cards.append(listed or Card(name, name, size_of(device, 1) or 0, device=where))
     return Hardware("this machine", cards, one_a_machine(cards))

@@ -1,4 +1,4 @@
-"""The host's door: takes connections, directly or from a relay, and passes on those that hold the invite."""
+"""Takes the host's connections, directly or from a relay, and passes on those that hold the invite."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ class Acceptor:
         self._notes = Notes(speaks=True)
 
     async def listen(self, host: str, port: int) -> str:
-        """The URL at which others can reach this door."""
+        """The URL at which others can reach the host."""
         self._server = await sockets.listen(self._answer_directly, host, port, limiter=self._limiter)
         return url_of(_own_address() if host in ("0.0.0.0", "::") else host, sockets.bound_port(self._server))
 

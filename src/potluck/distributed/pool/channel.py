@@ -131,7 +131,7 @@ class Channel:
                 self.quiet = 0.0
                 self.bytes_received += len(packet.body)
                 if packet.kind == HEARTBEAT:
-                    self._hear(packet.body)
+                    self._on_heartbeat(packet.body)
                 elif self._inbox_bytes > 2 * WINDOW_BYTES:
                     self.end("it sent more than it may")
                 else:
@@ -140,7 +140,7 @@ class Channel:
                     self._received += 1
                     self._has_news.set()
 
-    def _hear(self, beat: bytes) -> None:
+    def _on_heartbeat(self, beat: bytes) -> None:
         if len(beat) != _BEAT.size:
             return self.end("its heartbeat is malformed")
         received, taken, their_time, echo, is_last = _BEAT.unpack(beat)

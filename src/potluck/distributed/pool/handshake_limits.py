@@ -18,7 +18,7 @@ def address_of(connection: ServerConnection) -> str:
 
 
 class HandshakeLimiter:
-    """When it is full, the oldest connection from the busiest address goes. So strangers cannot hold the door shut."""
+    """When it is full, the oldest connection from the busiest address goes. So strangers cannot lock members out."""
 
     def __init__(self) -> None:
         waiting: dict[ServerConnection, int] = {}

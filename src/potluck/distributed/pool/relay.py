@@ -44,7 +44,7 @@ class Relay:
                 room, _, claim = name.partition(".")
                 await self._hold_room(connection, room, claim)
             elif verb == "join":
-                await self._put_through(connection, name)
+                await self._forward(connection, name)
             elif verb == "accept" and name in self._tickets and not self._tickets[name].done():
                 self._tickets[name].set_result(connection)
                 await connection.wait_closed()
@@ -72,8 +72,8 @@ class Relay:
             if self._hosts.get(room) == (host, claim):
                 del self._hosts[room]
 
-    async def _put_through(self, joiner: ServerConnection, room: str) -> None:
-        host, address = await self._ring(joiner, room), address_of(joiner)
+    async def _forward(self, joiner: ServerConnection, room: str) -> None:
+        host, address = await self._request_host(joiner, room), address_of(joiner)
         if host is None:
             await joiner.close(NO_HOST)
             return
@@ -90,7 +90,7 @@ class Relay:
             self._calls -= Counter([address])
             await sockets.hang_up(host)
 
-    async def _ring(self, joiner: ServerConnection, room: str) -> ServerConnection | None:
+    async def _request_host(self, joiner: ServerConnection, room: str) -> ServerConnection | None:
         ticket = secrets.token_hex(16)
         self._tickets[ticket] = answer = asyncio.get_running_loop().create_future()
         gone = asyncio.create_task(joiner.wait_closed())

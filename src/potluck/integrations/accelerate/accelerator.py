@@ -144,6 +144,7 @@ class Accelerator(PrepareMixin):
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        """Wrap a batch's forward, backward and step. Only every `gradient_accumulation_steps`-th syncs and steps."""
         state = self.gradient_state
         self.step = 0 if state.sync_with_dataloader and state.end_of_dataloader else self.step + 1
         state.sync_gradients = self.step % state.num_steps == 0
@@ -153,6 +154,7 @@ class Accelerator(PrepareMixin):
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
+        """Return a context in which `backward` leaves the gradients on this rank."""
         earlier, self._is_in_no_sync = self._is_in_no_sync, True
         start = self._made_in_no_sync.start if self._made_in_no_sync else torch_compat.next_sequence_number()
         try:
@@ -162,6 +164,7 @@ class Accelerator(PrepareMixin):
 
     @contextlib.contextmanager
     def trigger_sync_in_backward(self, model: nn.Module | None = None) -> Iterator[None]:
+        """Return a context in which `backward` syncs, even inside `no_sync`."""
         earlier, self._is_in_no_sync, self._made_in_no_sync = self._is_in_no_sync, False, range(0)
         try:
             yield
@@ -169,6 +172,7 @@ class Accelerator(PrepareMixin):
             self._is_in_no_sync = earlier
 
     def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[Any]:
+        """Return a context with the run's precision, or with none if `autocast_handler` is not enabled."""
         if autocast_handler is not None and not autocast_handler.enabled:
             return torch.autocast(self.device.type, enabled=False)
         return self._runtime.autocast()
@@ -176,13 +180,15 @@ class Accelerator(PrepareMixin):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Gradients are never left scaled, so this only completes a sync that is due."""
         if self.sync_gradients:
-            self._runtime.ddp.settle(self._own_part())
+            self._runtime.ddp.sync_pending(self._own_part())
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """Clip the synced gradients of `parameters` to `max_norm`, and return their norm before that."""
         self.unscale_gradients()
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        """Clip each value of the synced gradients of `parameters` to within `clip_value` of zero."""
         self.unscale_gradients()
         nn.utils.clip_grad_value_(parameters, clip_value)
 
@@ -190,6 +196,7 @@ class Accelerator(PrepareMixin):
     pad_across_processes = staticmethod(operations.pad_across_processes)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """Return the ranks' `sum` or `mean` of a nested value, times `scale`."""
         return operations.reduce(tensor, reduction, scale)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -197,6 +204,7 @@ class Accelerator(PrepareMixin):
         return gather_real_samples(input_data, self.gradient_state.active_dataloader, use_gather_object)
 
     def set_trigger(self) -> None:
+        """Make the next `check_trigger` true on all ranks."""
         self._is_triggered = True
 
     def check_trigger(self) -> bool:

@@ -1,4 +1,4 @@
-"""Accelerate's way of dealing: a loader's batches go to the ranks in turn, and a short last turn is filled up."""
+"""Accelerate's batching: a loader's batches go to the ranks in turn, and a short last global batch is filled up."""
 
 import enum
 import itertools
@@ -10,9 +10,9 @@ from potluck.data.shares import cut
 
 
 class LastBatch(enum.Enum):
-    """What becomes of a last turn that is short."""
+    """What becomes of a last global batch that is short."""
 
-    #: It is filled with the first turn's samples, up to whole batches; or only until it divides evenly.
+    #: It is filled with the first one's samples, up to whole batches; or only until it divides evenly.
     REPEAT, REPEAT_FEW = enum.auto(), enum.auto()
     #: It stays short, and a rank with no samples gets a filler that does not count; or gets nothing.
     FILLER, UNEVEN = enum.auto(), enum.auto()
@@ -33,12 +33,12 @@ class BatchingRules:
     #: None where batches have no set size.
     batch_size: int | None
     drop_last: bool
-    #: Each batch is a whole turn.
+    #: Each batch is a global batch.
     splits: bool
     ending: LastBatch
 
     def count(self, batches: int, rank: int) -> int:
-        """A rank's turns, given the loader's length."""
+        """A rank's number of batches, given the loader's length."""
         if self.splits:
             return batches
         whole, spare = divmod(batches, self.ranks)

@@ -25,6 +25,7 @@ from potluck.utils.log import say
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
+    """Seed Python, NumPy and torch. With `device_specific`, each rank adds its number to `seed`."""
     seed += find_process_info().rank if device_specific else 0
     random.seed(seed)
     np.random.seed(seed)
@@ -34,6 +35,7 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
 
 
 def wait_for_everyone() -> None:
+    """Wait until all ranks are here."""
     PartialState().wait_for_everyone()
 
 

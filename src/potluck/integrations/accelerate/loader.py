@@ -128,9 +128,9 @@ class AccelerateLoader(LoaderProxy):
                 part.set_epoch(epoch)
 
     def skipping(self, batches: int) -> Self:
-        twin = copy.copy(self)
-        twin._skipped += batches
-        return twin
+        clone = copy.copy(self)
+        clone._skipped += batches
+        return clone
 
     def keep_global_batch_of(self, ranks: int) -> None:
         """For a pool whose members have changed."""

@@ -1,4 +1,4 @@
-"""Accelerate's collectives. Each opens with a meeting, so ranks that differ get an error and never hang."""
+"""Accelerate's collectives. Each opens with a header exchange, so ranks that differ get an error and never hang."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -104,6 +104,7 @@ def broadcast(tensor: _T, from_process: int = 0) -> _T:
 
 
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
+    """Fill `object_list` in place with the items of rank `from_process`, and return it."""
     object_list[:] = process.current().from_rank("broadcast_object_list", object_list, from_process)
     return object_list
 
@@ -111,6 +112,7 @@ def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list
 def send_to_device(
     tensor: _T, device: torch.device | str | int, non_blocking: bool = False, skip_keys: Any = None
 ) -> _T:
+    """Move the tensors in a nested value to `device`, except those under `skip_keys`."""
     skipped = [skip_keys] if isinstance(skip_keys, str) else skip_keys or []
     if not skipped or (parts := tree.children(tensor)) is None:
         return tree.to_device(tensor, torch.device(device))  # type: ignore[no-any-return]

@@ -65,6 +65,7 @@ class ProjectConfiguration:
         self.set_directories(self.project_dir)
 
     def set_directories(self, project_dir: str | os.PathLike[str] | None = None) -> None:
+        """Set `project_dir`, and `logging_dir` too if that is not set."""
         self.project_dir, self.logging_dir = project_dir, self.logging_dir or project_dir
 
 

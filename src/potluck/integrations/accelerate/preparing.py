@@ -85,12 +85,14 @@ class PrepareMixin(SavingMixin):
         return torch.compile(model, backend=self._compiler) if self._compiler and model is plain else model
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None) -> Any:
+        """Return a loader that yields this rank's batches, on its device unless `device_placement` is False."""
         if isinstance(data_loader, AccelerateLoader):
             return data_loader
         moves = self.device_placement if device_placement is None else device_placement
         return AccelerateLoader(data_loader, self._loader_options, moves and self.device.type != "cpu")
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        """Return a wrapper of `optimizer` that steps only on a batch that ends a step."""
         plain = optimizer.optimizer if isinstance(optimizer, GatedOptimizer) else optimizer
         for known in self._stateful.optimizers:
             if known.optimizer is plain:
@@ -101,6 +103,7 @@ class PrepareMixin(SavingMixin):
         return gated
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Return a wrapper of `scheduler` that steps when its optimizer does."""
         plain = scheduler.scheduler if isinstance(scheduler, GatedScheduler) else scheduler
         for known in self._stateful.schedulers:
             if known.scheduler is plain:
@@ -113,9 +116,11 @@ class PrepareMixin(SavingMixin):
         return gated
 
     def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
+        """Return a loader that starts after `num_batches` batches of `dataloader`."""
         return skip_first_batches(dataloader, num_batches)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        """Return `model` without the wrappers that the two options do not keep."""
         for each in () if keep_fp32_wrapper else (model, uncompiled(model)):
             if (patch := AutocastForward.find(each)) is not None:
                 patch.remove()

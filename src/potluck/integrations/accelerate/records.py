@@ -47,9 +47,11 @@ class SavingMixin(AcceleratorState):
         return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Return the weights of `model`, under the plain model's keys whatever `unwrap` says."""
         return weights_of(model, copy=False)
 
     def save(self, obj: Any, f: _Folder | IO[bytes], safe_serialization: bool = False) -> None:
+        """Write `obj` to the file `f`, from one process. With `safe_serialization` the format is safetensors."""
         if self._writes:
             files.replace(obj, f, safe_serialization)
 
@@ -60,10 +62,12 @@ class SavingMixin(AcceleratorState):
         max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
+        """Write the weights of `model` to `save_directory`, in files of up to `max_shard_size`."""
         if self._writes:
             files.write_weights(weights_of(model, copy=False), Path(save_directory), max_shard_size, safe_serialization)
 
     def register_for_checkpointing(self, *objects: Any) -> None:
+        """Have `save_state` include `objects`, each of which needs `state_dict` and `load_state_dict`."""
         for item in objects:
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise SettingError(f"a {type(item).__name__} cannot be saved. Give it state_dict and load_state_dict.")
@@ -78,6 +82,7 @@ class SavingMixin(AcceleratorState):
         return _register(hook, self._stateful.before_load)
 
     def save_state(self, output_dir: _Folder | None = None, safe_serialization: bool = True) -> Path:
+        """Write everything that was prepared to `output_dir`, or to the project's next checkpoint folder."""
         project = self.project_configuration
         folder = saving.folder_to_save_in(output_dir, project, self._writes)
         saving.save(self._stateful, folder, self._runtime.process, self._writes, self.step, safe_serialization)
@@ -104,12 +109,14 @@ class SavingMixin(AcceleratorState):
     def init_trackers(
         self, project_name: str, config: Mapping[str, Any] | None = None, init_kwargs: Mapping[str, Any] | None = None
     ) -> None:
+        """Start the trackers of `log_with`, and record `config`. `init_kwargs` holds each one's options by name."""
         for wanted in self.log_with if self.is_main_process else []:
             self.trackers.append(tracker := trackers.start(wanted, project_name, self.logging_dir, init_kwargs or {}))
             if config is not None:
                 tracker.store_init_configuration(config)
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
+        """Return the tracker called `name`; with `unwrap`, its library's own object."""
         for tracker in self.trackers:
             if tracker.name == name:
                 return tracker.tracker if unwrap else tracker
@@ -125,6 +132,7 @@ class SavingMixin(AcceleratorState):
             write(flatten(values), self._runtime.engine.step if step is None else step)
 
     def end_training(self) -> None:
+        """Close the trackers."""
         while self.trackers:
             self.trackers.pop().finish()
 

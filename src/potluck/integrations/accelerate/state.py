@@ -71,9 +71,11 @@ class PartialState:
         here.comm.all_gather_bytes("wait_for_everyone")
 
     def main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that rank 0 passes before the others."""
         return self._first_if(self.is_main_process)
 
     def local_main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that each machine's first process passes before its others."""
         return self._first_if(self.is_local_main_process)
 
     @contextlib.contextmanager
@@ -82,21 +84,27 @@ class PartialState:
         yield inputs if self.num_processes == 1 else self._own_items(inputs, apply_padding)
 
     def on_main_process(self, function: _Function) -> _Function:
+        """Decorate it, so that it runs only on rank 0."""
         return _only_if(self.is_main_process, function)
 
     def on_local_main_process(self, function: _Function) -> _Function:
+        """Decorate `function`, so that it runs only on each machine's first process."""
         return _only_if(self.is_local_main_process, function)
 
     def on_last_process(self, function: _Function) -> _Function:
+        """Decorate `function`, so that it runs only on the last rank."""
         return _only_if(self.is_last_process, function)
 
     def on_process(self, function: _Function | None = None, process_index: int | None = None) -> _Function:
+        """Decorate `function`, so that it runs only on rank `process_index`."""
         return _only_if(process_index == self.process_index or not self.use_distributed, function)
 
     def on_local_process(self, function: _Function | None = None, local_process_index: int | None = None) -> _Function:
+        """Decorate `function`, so that it runs only on each machine's process `local_process_index`."""
         return _only_if(local_process_index == self.local_process_index or not self.use_distributed, function)
 
     def print(self, *values: Any, **options: Any) -> None:
+        """Call `print` with these arguments, on each machine's first process."""
         if self.is_local_main_process:
             builtins.print(*values, **options)
 

@@ -28,22 +28,22 @@ _CANNOT_RESUME = "the script cannot go on from a saved step. Import Trainer from
 _IN_FORCE_ANYWAY = {"strategy": "replicate", "sync": "exact", "accumulate": 1}
 
 
-def steer(module: ModuleType) -> None:
+def patch_state(module: ModuleType) -> None:
     """`module` is `accelerate.state`."""
     if not hasattr(module.PartialState.__init__, "__wrapped__"):
-        _steer_devices(module.PartialState, getattr(module, "check_cuda_p2p_ib_support", lambda: True))
-        _steer_settings(module.AcceleratorState, module.PartialState)
+        _patch_devices(module.PartialState, getattr(module, "check_cuda_p2p_ib_support", lambda: True))
+        _patch_settings(module.AcceleratorState, module.PartialState)
 
 
 def show_the_ranks(cpu: bool) -> None:
     """For what a script still imports from the real Accelerate, such as its logger and `set_seed`."""
     module = sys.modules.get("accelerate.state")
     if module is not None and module.PartialState.__module__ == "accelerate.state":
-        steer(module)
+        patch_state(module)
         module.PartialState(cpu)
 
 
-def _steer_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
+def _patch_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
     plain = state.__init__
 
     @functools.wraps(plain)
@@ -86,7 +86,7 @@ def _needs_our_group(info: ProcessInfo, device: torch.device) -> bool:
     return device.type in ("cpu", "mps") or info.virtual or info.pool_port is not None or not has_nccl
 
 
-def _steer_settings(state: Any, partial: Any) -> None:
+def _patch_settings(state: Any, partial: Any) -> None:
     plain = state.__init__
 
     @functools.wraps(plain)

@@ -12,6 +12,8 @@ from potluck.utils.errors import SettingError
 
 
 def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate it, so that it runs only on rank 0."""
+
     @functools.wraps(method)
     def maybe(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_wanted = not getattr(self, "main_process_only", False) or process.current().comm.rank == 0

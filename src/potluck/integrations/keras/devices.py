@@ -50,9 +50,13 @@ def set_up() -> None:
 
 
 def set_precision(precision: str) -> str:
-    """Set Keras's policy to `fp32`, `bf16`, `fp16` or `auto`, before the model is built. Gives what really runs.
+    """Set Keras's policy for the models that are built from now on, and return what really runs.
 
-    The command line overrules it.
+    Args:
+        precision: `fp32`, `bf16`, `fp16` or `auto`. The command line overrules it.
+
+    Raises:
+        PotluckError: the precision has another name.
     """
     resolved, overruled = settings.resolve(find_process_info().command_line, {"precision": precision})
     for note in overruled:
@@ -61,9 +65,14 @@ def set_precision(precision: str) -> str:
 
 
 def strategy(virtual: int | None = None, memory: str | None = None) -> Any:
-    """A `tf.distribute` strategy over the launcher's devices, or over `virtual` logical ones with `memory` each.
+    """Return a `tf.distribute` strategy over the launcher's devices. In a pool it is TensorFlow's default one.
 
-    In a pool each process has one device, so there it is TensorFlow's default strategy.
+    Args:
+        virtual: without a launcher, how many logical devices to make.
+        memory: each logical device's limit, such as `1GiB`.
+
+    Raises:
+        PotluckError: Keras's backend is not TensorFlow, or TensorFlow has started and cannot get other devices.
     """
     if keras.backend.backend() != "tensorflow":
         raise SettingError(

@@ -110,7 +110,7 @@ class PooledFit:
         share = Share(cut(size, runtime.context.proportions.current), runtime.comm.rank)
         own = keras.tree.map_structure(lambda t: None if t is None else t[span(share.sizes, share.rank)], batch)
         runtime.loop_tracker.advance(loop, share)
-        runtime.loop_tracker.spend()
+        runtime.loop_tracker.on_backward()
 
         def train() -> None:
             self._logs, self._batch = self._train([own]), self._batch + 1

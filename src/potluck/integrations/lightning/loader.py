@@ -43,13 +43,13 @@ class LightningLoader:
             randomness.set_states(resume["random"])
             self._batches = iter(self._prepared)
         else:
-            self._batches = self._prepared.go_on_from(LoaderPosition.from_dict(resume["pass"]))
+            self._batches = self._prepared.resume_from(LoaderPosition.from_dict(resume["pass"]))
             randomness.set_states(resume["random"])
-            randomness.part_from_main(self._runtime.comm)
+            randomness.diverge_from_main(self._runtime.comm)
         return self._follow(self._batches)
 
     def close(self) -> None:
-        """At the same point on all ranks, since the end of a pass may be a meeting."""
+        """At the same point on all ranks, since the end of a pass may be a collective."""
         batches, self._batches, self._loop, self._ahead = self._batches, None, None, None
         if batches is not None:
             batches.close()

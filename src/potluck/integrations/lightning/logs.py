@@ -40,8 +40,8 @@ class SharedLog:
 
     def _is_monitored(self, name: str) -> bool:
         trainer = self._module.trainer
-        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]
-        return any(getattr(each, "monitor", None) in (name, f"{name}_epoch", f"{name}_step") for each in watchers)
+        monitors = [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        return any(getattr(each, "monitor", None) in (name, f"{name}_epoch", f"{name}_step") for each in monitors)
 
 
 @contextlib.contextmanager

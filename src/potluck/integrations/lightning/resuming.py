@@ -1,4 +1,4 @@
-"""Lightning's checkpoints with the place in the data, read without a shared disk, and taken when a pool regroups."""
+"""Lightning's checkpoints with the place in the data, read without a shared disk, and taken when a pool restarts."""
 
 import warnings
 from pathlib import Path

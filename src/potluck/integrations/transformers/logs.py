@@ -28,16 +28,16 @@ class LateLogs:
         self._lines: deque[_Line] = deque()
 
     def step_ended(self, loss: Tensor, norm: Any, start_time: float, learning_rate: float | None) -> None:
-        """Takes over this step's line, unless the ranks are about to meet anyway."""
+        """Takes over this step's line, unless the ranks are about to synchronise anyway."""
         trainer, reducer = self._trainer, self._runtime.reducer
         control, state = trainer.control, trainer.state
-        meets = (
+        synchronises = (
             control.should_evaluate
             or control.should_save
             or control.should_training_stop
             or not reducer.method.has_diverged
         )
-        if control.should_log and not meets and (steps := transformers_compat.steps_since_log(trainer)) > 0:
+        if control.should_log and not synchronises and (steps := transformers_compat.steps_since_log(trainer)) > 0:
             numbers = {"loss": loss.item(), "flos": float(trainer.current_flos)}
             means = PendingMeans(self._runtime.comm, "Trainer's log", [(numbers, 1.0)])
             others = {} if norm is None else {"grad_norm": float(norm)}
@@ -49,7 +49,7 @@ class LateLogs:
             loss.zero_()
             control.should_log, trainer.current_flos = False, 0
             transformers_compat.mark_logged(trainer)
-        self.write(until=None if meets else state.global_step)
+        self.write(until=None if synchronises else state.global_step)
 
     def write(self, until: int | None = None) -> None:
         trainer, state = self._trainer, self._trainer.state

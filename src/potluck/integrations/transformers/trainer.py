@@ -41,7 +41,7 @@ if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
         "Run: pip install --upgrade transformers"
     )
 # TrainingArguments asks Accelerate which rank it is, before there is a Trainer.
-stock.steer(accelerate.state)
+stock.patch_state(accelerate.state)
 
 
 class _Accelerator(Accelerator):

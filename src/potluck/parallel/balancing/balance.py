@@ -1,6 +1,6 @@
 """Shares that make all ranks finish a step together.
 
-Every rank runs this on the same laps and must reach the same answer on any platform, so it uses plain arithmetic only.
+Every rank runs this on the same timings and must reach the same answer on any platform, so it uses plain arithmetic.
 """
 
 from collections import deque
@@ -64,7 +64,7 @@ def best_seconds(timings: Sequence[StepTiming]) -> float:
 
 
 def typical(steps: Sequence[Sequence[StepTiming]]) -> list[StepTiming]:
-    """A lap for each rank, from several steps. Long and short batches count alike, and a stall does not count."""
+    """A timing for each rank, from several steps. Long and short batches count alike, and a stall does not count."""
     total = round(median(timings[0].total for timings in steps))
     costs = [[max(timing.scaling, 1e-9) / timing.size for timing in timings] for timings in steps]
     scale = median(map(fsum, costs))
@@ -101,12 +101,12 @@ class Balancer:
         self._has_moved = False
         #: Windows of steps weighed so far.
         self.windows = 0
-        #: The proportions and the laps before the latest move, until it has been judged.
+        #: The proportions and the timings before the latest move, until it has been judged.
         self._before_move: tuple[tuple[float, ...], list[StepTiming]] | None = None
         self._moved_at = self._paused_until = 0
         self._pause = _FIRST_PAUSE
 
-    def hear(self, timings: Sequence[StepTiming]) -> bool:
+    def update(self, timings: Sequence[StepTiming]) -> bool:
         """Says whether the proportions have changed."""
         self._steps.append(timings)
         self._seconds += max(timing.busy for timing in timings)
@@ -117,7 +117,7 @@ class Balancer:
         self._seconds = 0.0
         self.windows += 1
         self._judge_move(usual)
-        self._weigh(usual)
+        self._rebalance(usual)
         return self.proportions != before
 
     def _judge_move(self, timings: list[StepTiming]) -> None:
@@ -132,7 +132,7 @@ class Balancer:
         if followed is not None or self.windows > self._moved_at + _PATIENCE:
             self._before_move = None
 
-    def _weigh(self, timings: list[StepTiming]) -> None:
+    def _rebalance(self, timings: list[StepTiming]) -> None:
         was_idle, self.idle = self.idle, self._find_stragglers(timings)
         working = [timing for rank, timing in enumerate(timings) if rank not in self.idle]
         sizes = whole_sizes(working)

@@ -53,7 +53,7 @@ def flush_seconds(worked: float, round_seconds: float) -> float:
 def forecast(load: Traffic, job: JobLength, method: str, step: float, alone: float) -> Forecast:
     """`step` and `alone` are the seconds of a step in the pool, and on the fastest machine alone."""
     link, work = load.link, (job.steps or 0) * step
-    # Measuring the link, and the meetings around each epoch.
+    # Measuring the link, and the header exchanges around each epoch.
     extra = (14 + 6 * job.epochs) * link.delay + min(0.3, 1.3 * load.gradient_bytes / link.rate)
     if method == "local":
         flush = min(flush_seconds(work, ROUND_STEPS * step), load.seconds_for(8))

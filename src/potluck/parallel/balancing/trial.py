@@ -33,7 +33,7 @@ class ShareTrial:
         tilt = 0.0 if self.is_over else _TILT * (-1) ** len(self._steps)
         return tuple(part * (1 + tilt * (-1) ** rank) for rank, part in enumerate(self._usual))
 
-    def hear(self, timings: Sequence[StepTiming]) -> None:
+    def update(self, timings: Sequence[StepTiming]) -> None:
         self._swings += bool(self._steps) and timings[0].size != self._steps[-1][0].size
         self._steps.append(timings)
 

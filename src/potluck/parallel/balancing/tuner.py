@@ -1,4 +1,4 @@
-"""Acts on every rank's laps: moves the shares, settles `--sync auto`, and says what it did."""
+"""Acts on every rank's timings: moves the shares, settles `--sync auto`, and says what it did."""
 
 import time
 from collections import deque
@@ -36,7 +36,7 @@ class AutoTuner:
     ) -> None:
         self.timer = timer
         self.method = DEFAULT_SYNC if sync == "auto" else sync
-        #: The latest steps, each with every rank's lap.
+        #: The latest steps, each with every rank's timing.
         self.recent: deque[Sequence[StepTiming]] = deque(maxlen=_STEPS_SHOWN)
         self._comm = comm
         self._topology = topology
@@ -91,7 +91,7 @@ class AutoTuner:
             )
         return self.method
 
-    def hear(self, timings: Sequence[StepTiming]) -> None:
+    def update(self, timings: Sequence[StepTiming]) -> None:
         if not all(timing.total for timing in timings):
             return
         self.recent.append(timings)
@@ -102,11 +102,11 @@ class AutoTuner:
                 self._forecast_local(self._load, timings)
         if self._trial is not None:
             return
-        if self._balancer is not None and self._balancer.hear(timings):
+        if self._balancer is not None and self._balancer.update(timings):
             self._proportions.current = self._balancer.proportions
             debug(f"shares change to {', '.join(f'{part:.2f}' for part in self._balancer.proportions)}")
             self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
-            self._tell_the_idle(self._balancer.idle)
+            self._report_stragglers(self._balancer.idle)
 
     def _choose(self, load: Traffic) -> None:
         timings = typical(self.recent)
@@ -120,7 +120,7 @@ class AutoTuner:
         """At once if the pool gains nothing anyway. Otherwise after a trial, which begins when the shares are set."""
         trial, job = self._trial, self.job()
         if trial is not None:
-            trial.hear(latest)
+            trial.update(latest)
             self._proportions.current = trial.proportions
             if not trial.is_over:
                 return
@@ -134,7 +134,7 @@ class AutoTuner:
             self._trial, self._owes_forecast = None, False
             self._notes.once(f"sync auto's forecast: {expected.text}")
 
-    def _tell_the_idle(self, idle: frozenset[int]) -> None:
+    def _report_stragglers(self, idle: frozenset[int]) -> None:
         topology = self._topology
         for ranks in topology.machines:
             is_whole = idle.issuperset(ranks) and topology.is_pool

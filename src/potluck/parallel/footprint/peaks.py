@@ -141,7 +141,7 @@ class Footprint:
     def peaks(
         self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings, sync: str = DEFAULT_SYNC
     ) -> list[Peak]:
-        """One for each seat. It raises CannotSplitError."""
+        """One for each slot. It raises CannotSplitError."""
         width = len(slots) // (settings.replicas or 1)
         places = self.placement(slots, settings) if strategy == "split" else {}
         peaks, known = [], dict[object, Peak]()

@@ -26,9 +26,21 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """`cross_entropy(linear(hidden, weight, bias), target)`, without ever holding all the logits.
+    """Compute `cross_entropy(linear(hidden, weight, bias), target)`, without ever holding all the logits.
 
-    `hidden` is `[..., features]`, and `target` holds a class number for each of its rows. It follows autocast.
+    It follows autocast.
+
+    Args:
+        hidden: `[..., features]`.
+        weight: the output layer's, `[classes, features]`.
+        target: a class number for each row of `hidden`.
+        bias: the output layer's, if it has one.
+        ignore_index: a target that does not count.
+        reduction: `mean` or `sum`.
+        label_smoothing: as for `cross_entropy`.
+
+    Raises:
+        PotluckError: the shapes do not fit, the target is not whole numbers, or the reduction is another.
     """
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     if has_torch_function(operands := (hidden, weight, target, bias)):

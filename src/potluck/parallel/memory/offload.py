@@ -31,15 +31,15 @@ def offload(optimizer: Optimizer, strategy: Callable[[], Strategy]) -> None:
         def copy_of(parameter: Tensor) -> Tensor:
             if parameter.grad is None:
                 return _hollow(parameter)
-            twin = local(parameter).detach().cpu().requires_grad_()
-            twin.grad = local(parameter.grad).cpu()
-            return twin
+            clone = local(parameter).detach().cpu().requires_grad_()
+            clone.grad = local(parameter.grad).cpu()
+            return clone
 
-        with in_cpu_memory(), _with_twins(optimizer, copy_of) as pairs:
+        with in_cpu_memory(), _with_clones(optimizer, copy_of) as pairs:
             result = plain(*args, **kwargs)
-            for parameter, twin in pairs:
-                if twin.grad is not None:
-                    local(parameter).detach().copy_(twin.detach())
+            for parameter, clone in pairs:
+                if clone.grad is not None:
+                    local(parameter).detach().copy_(clone.detach())
         return result
 
     wrap_step(optimizer, step)
@@ -53,7 +53,7 @@ def move_to_cpu(optimizer: Optimizer, strategy: Strategy) -> None:
 
 def load_on_cpu(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """`load_state_dict` puts each part where its parameter is."""
-    with in_cpu_memory(), _with_twins(optimizer, _hollow):
+    with in_cpu_memory(), _with_clones(optimizer, _hollow):
         optimizer.load_state_dict(state)
 
 
@@ -62,10 +62,10 @@ def _hollow(parameter: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _with_twins(optimizer: Optimizer, twin_of: Callable[[Tensor], Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+def _with_clones(optimizer: Optimizer, clone_of: Callable[[Tensor], Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
     reals = [group["params"] for group in optimizer.param_groups]
-    twins = [list(map(twin_of, parameters)) for parameters in reals]
-    pairs = [pair for both in zip(reals, twins, strict=True) for pair in zip(*both, strict=True)]
+    clones = [list(map(clone_of, parameters)) for parameters in reals]
+    pairs = [pair for both in zip(reals, clones, strict=True) for pair in zip(*both, strict=True)]
 
     def use(lists: list[list[Tensor]], moves: list[tuple[Tensor, Tensor]]) -> None:
         for group, parameters in zip(optimizer.param_groups, lists, strict=True):
@@ -73,8 +73,8 @@ def _with_twins(optimizer: Optimizer, twin_of: Callable[[Tensor], Tensor]) -> It
         held = optimizer.state
         optimizer.state = defaultdict(dict, {new: held.pop(old) for old, new in moves if old in held} | held)
 
-    use(twins, pairs)
+    use(clones, pairs)
     try:
         yield pairs
     finally:
-        use(reals, [(twin, real) for real, twin in pairs])
+        use(reals, [(clone, real) for real, clone in pairs])

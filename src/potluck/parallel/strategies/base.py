@@ -1,4 +1,4 @@
-"""How one replica of a model lies on its devices. This plain layout is `replicate`: all of it on each."""
+"""A strategy places one replica of a model on its devices, and converts between its parts and whole tensors."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,10 +68,10 @@ class Strategy:
         """Have an optimizer follow its parameters to where they are now."""
         placement.move_state(optimizer)
 
-    def feed(self, batch: Any, loop: LoaderPass) -> Any:
+    def batch_to_device(self, batch: Any, loop: LoaderPass) -> Any:
         return tree.to_device(batch, self.device)
 
-    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+    def prepare_loss(self, loss: Tensor, count: Any) -> Tensor:
         """What to run backward on, given the script's loss."""
         return loss
 

@@ -1,4 +1,4 @@
-"""What `shard` and `split` have in common: a *team* of ranks holds one replica, each rank a part of it.
+"""What `shard` and `split` have in common: a model-parallel group holds one replica, each rank a part of it.
 
 Parameters that are not divided, such as those outside any model, stay whole on every rank.
 """
@@ -37,7 +37,7 @@ class ModelParallelStrategy(Strategy):
     def sync_method(self, context: SyncContext) -> SyncMethod:
         return ModelParallelSync(context, self)
 
-    def piece(self, like: Tensor, whole: Tensor) -> Tensor | None:
+    def local_part(self, like: Tensor, whole: Tensor) -> Tensor | None:
         """This rank's part of `whole`, which is divided as the parameter or buffer `like` is."""
         raise NotImplementedError
 
@@ -45,11 +45,11 @@ class ModelParallelStrategy(Strategy):
         """A piece, on the device, in the form of the parameter `like`."""
         raise NotImplementedError
 
-    def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
-        """The reverse of `piece`, on the CPU. Call it on all ranks."""
+    def gather_full(self, like: Tensor, piece: Tensor | None) -> Tensor:
+        """The reverse of `local_part`, on the CPU. Call it on all ranks."""
         raise NotImplementedError
 
-    def join_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def gather_full_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
 
     def current(self, parameter: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class ModelParallelStrategy(Strategy):
         def whole(tensor: Tensor) -> Tensor:
             if not self.divides(tensor):
                 return tensor.detach().to("cpu", copy=True)
-            joined = self.join(tensor, self.local(tensor))
+            joined = self.gather_full(tensor, self.local(tensor))
             return joined if copy or self.comm.rank == 0 else joined.to("meta")
 
         return plain_state(self.raw_state(model), whole)
@@ -97,7 +97,7 @@ class ModelParallelStrategy(Strategy):
             elif id(own) not in done:
                 done.add(id(own))
                 whole = fetch(weights[plain_key(key)])
-                if (piece := self.piece(own, whole) if self.divides(own) else whole) is not None:
+                if (piece := self.local_part(own, whole) if self.divides(own) else whole) is not None:
                     self.local(own).detach().copy_(piece)
         for key, extra in extras.items():
             model.get_submodule(key.rpartition(".")[0]).set_extra_state(extra)
@@ -107,7 +107,7 @@ class ModelParallelStrategy(Strategy):
         for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
             state = packed["state"].get(number, {})
             if (
-                state := self.join_state(parameter, state) if self.divides(parameter) else state
+                state := self.gather_full_state(parameter, state) if self.divides(parameter) else state
             ) and not self.comm.rank:
                 states[number] = state
         return {**packed, "state": states}
@@ -116,16 +116,16 @@ class ModelParallelStrategy(Strategy):
         if not self.divides(parameter := parameters[key]):
             return super().sum_copies(parameters, gradients, key)
         mine = self.local(gradients[key]).to_dense() if key in gradients else None
-        if mine is None and (like := self.piece(parameter, _shape_of(parameter))) is not None:
+        if mine is None and (like := self.local_part(parameter, _shape_of(parameter))) is not None:
             mine = torch.zeros(like.shape, dtype=parameter.dtype)
-        total = self.join(parameter, mine)
+        total = self.gather_full(parameter, mine)
         self.replica_group.all_reduce(total).wait()
         return total
 
     def local_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
         if not self.divides(parameter):
             return super().local_gradient(parameter, whole)
-        piece = self.piece(parameter, whole.to_dense())
+        piece = self.local_part(parameter, whole.to_dense())
         return (
             None
             if piece is None or self.replica_group.rank
@@ -153,7 +153,7 @@ class ModelParallelSync(SyncMethod):
         for key, (parameter, is_used) in enumerate(zip(parameters, flags.tolist(), strict=True)):
             gradient, parameter.grad = parameter.grad, None
             is_part = strategy.divides(parameter)
-            if is_used and (not is_part or strategy.piece(parameter, _shape_of(parameter)) is not None):
+            if is_used and (not is_part or strategy.local_part(parameter, _shape_of(parameter)) is not None):
                 is_summed = not is_part or strategy.replica_group.size > 1
                 gradient = torch.zeros_like(parameter) if gradient is None else gradient
                 totals[key] = gradient.to_dense() if is_summed and gradient.is_sparse else gradient

@@ -108,7 +108,7 @@ class ShardStrategy(ModelParallelStrategy):
         self._used.add(id(parameter))
         return super().local_gradient(parameter, whole)
 
-    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+    def prepare_loss(self, loss: Tensor, count: Any) -> Tensor:
         if isinstance(loss, DTensor):
             raise PotluckError(
                 "this loss uses sharded weights outside the model's forward, so each rank would count only its own "
@@ -140,7 +140,7 @@ class ShardStrategy(ModelParallelStrategy):
     def local(self, tensor: Tensor) -> Tensor:
         return torch_compat.local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
-    def piece(self, like: Tensor, whole: Tensor) -> Tensor:
+    def local_part(self, like: Tensor, whole: Tensor) -> Tensor:
         rows = self._rows_each(like)
         return whole[self.model_parallel_group.rank * rows :][:rows]
 
@@ -148,7 +148,7 @@ class ShardStrategy(ModelParallelStrategy):
         piece = piece.to(self.device, copy=True)
         return DTensor.from_local(piece, self._mesh, like.placements, shape=like.shape, stride=like.stride())
 
-    def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
+    def gather_full(self, like: Tensor, piece: Tensor | None) -> Tensor:
         assert piece is not None
         rows = torch.zeros(
             self.model_parallel_group.size, self._rows_each(like), *piece.shape[1:], dtype=piece.dtype, device="cpu"
@@ -157,14 +157,16 @@ class ShardStrategy(ModelParallelStrategy):
         p2p.all_gather(self.model_parallel_group, rows)
         return rows.flatten(0, 1)[: len(like)]
 
-    def join_state(self, parameter: Any, state: dict[str, Any]) -> dict[str, Any]:
+    def gather_full_state(self, parameter: Any, state: dict[str, Any]) -> dict[str, Any]:
         def whole(value: Any) -> Any:
             if isinstance(value, DTensor) and (value.placements, value.shape) != (
                 parameter.placements,
                 parameter.shape,
             ):
                 return value.full_tensor().cpu()
-            return self.join(parameter, self.local(value)) if isinstance(value, Tensor) and value.dim() else value
+            return (
+                self.gather_full(parameter, self.local(value)) if isinstance(value, Tensor) and value.dim() else value
+            )
 
         return {name: whole(value) for name, value in state.items()}
 
@@ -174,7 +176,7 @@ class ShardStrategy(ModelParallelStrategy):
                 return value
             if value.shape != parameter.shape:
                 return DTensor.from_local(value.to(self.device), self._mesh, [Replicate()])
-            piece = self.piece(parameter, value)
+            piece = self.local_part(parameter, value)
             return piece.clone() if on_cpu else self.as_parameter_like(parameter, piece)
 
         return {name: own(value) for name, value in whole.items()}

@@ -60,7 +60,7 @@ class XlaStrategy(Strategy, Callback):
             # Nothing else would end the graph of a loop that has no prepared loader.
             optimizer.register_step_post_hook(lambda *_: None if self._loop_tracker.open else torch_xla.sync())
 
-    def feed(self, batch: Any, loop: LoaderPass) -> Any:
+    def batch_to_device(self, batch: Any, loop: LoaderPass) -> Any:
         assert loop.share is not None
         size, self._mask = loop.share.size, None
         trains = torch.is_grad_enabled() and any(model.training for model in self._models)
@@ -77,7 +77,7 @@ class XlaStrategy(Strategy, Callback):
             self._mask = self._spread((torch.arange(size) < loop.share.size).float(), size)
         return tree.map_leaves(lambda leaf: self._spread(leaf, size), batch)
 
-    def weigh(self, loss: Tensor, count: Any) -> Tensor:
+    def prepare_loss(self, loss: Tensor, count: Any) -> Tensor:
         """A mean over the padded batch becomes one over its real samples, as far as the gradient goes."""
         loop = self._loop_tracker.latest()
         if self._mask is None or loop is None:

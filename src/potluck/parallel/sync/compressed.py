@@ -1,7 +1,7 @@
 """Compressed sync: each rank sends its shrunken gradient to all, and waits for the link once a step.
 
 Nothing leaves before backward has ended, because error feedback needs the whole gradient's norm. In a pool it then goes
-in a fixed number of parcels that say what they hold, so the link works while the rest is being shrunk.
+in a fixed number of messages that say what they hold, so the link works while the rest is being shrunk.
 """
 
 import math
@@ -88,7 +88,7 @@ class _CompressedSum:
             }
 
     def _send(self, gradients: dict[int, Tensor], closing: object) -> list[GatherWork]:
-        """Each parcel leaves while the next is being made. In place of gradients that are not finite go their keys."""
+        """Each message leaves while the next is made. In place of gradients that are not finite go their keys."""
         batches: list[list[int]] = [[] for _ in range(self._count)]
         filled = 0
         for key in gradients:

@@ -78,7 +78,7 @@ class _BucketedSum:
         while self._overlaps and len(self._sent) < len(self._plan):
             bucket = self._plan[len(self._sent)]
             assert self._exchange is not None
-            # Nothing without a card may be sent until the ranks are known to be in the same call.
+            # No bucket may be sent until the ranks are known to be in the same call.
             if bucket[-1] not in self._used or not self._used.issuperset(bucket) or not self._exchange.done():
                 return
             self._exchange.wait()

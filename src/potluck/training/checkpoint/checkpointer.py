@@ -126,7 +126,7 @@ class Checkpointer:
             tensors.update(found[2])
             return str(found[0]), found[1], self._broadcaster.describe(found[1], tensors)
 
-        # A meeting first, so that a rank which is here alone is told before any reading.
+        # A header exchange first, so that a rank which is here alone is told before any reading.
         self._comm.all_gather_bytes(label)
         if (contents := self._on_main(label, read)) is None:
             return None

@@ -1,9 +1,9 @@
 """How a pool outlives a change of members: rank 0 saves its last finished step, and all workers start again from it.
 
-A loss can show in the middle of a loop's body, so rank 0 takes snapshots between steps, as often as they are cheap. A
-light one only refers to the weights and the optimizers' state, and holds until the next update. That covers a loss
-which shows in `run.backward`. A full one copies them, and also covers a loss which shows later, as in `run.mean`.
-Local sync needs no light ones, since it can finish a step without the others.
+A lost peer can be noticed in the middle of a loop's body. So rank 0 takes snapshots between steps, as often as they
+are cheap. A light snapshot only refers to the weights and the optimizers' state, and is valid until the next update.
+That is enough if the peer is missed in `run.backward`. A full snapshot copies the tensors, for a peer that is missed
+later, as in `run.mean`. Local sync needs no light snapshots, since it can finish a step without the others.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ from potluck.utils.log import say
 #: The part of the time that full snapshots may take, and a cost that is always borne. Exact sync is slow anyway.
 _EXACT_ALLOWANCE, _COMPRESSED_ALLOWANCE, _LOCAL_ALLOWANCE = (0.1, 0.05), (0.01, 0.002), (0.01, 0.0)
 _LIGHT_ALLOWANCE = 0.03, 0.005
-#: Under local sync, while the loop's body has not waited for the others, a loss can only show between epochs.
+#: Under local sync, while the loop's body has not waited for the others, a peer is missed only between epochs.
 _RARE_ALLOWANCE = 0.001, 0.0
 #: A body that has just waited has spent a round trip anyway, and is likely to wait again.
 _WAITING_ALLOWANCE = 0.01, 0.02

@@ -15,7 +15,7 @@ from potluck.training.report.trackers import Tracker, flatten
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 
-#: A checksum of the names. A meeting's card holds that and so many numbers.
+#: A checksum of the names. A header holds that and so many numbers.
 _CHECKSUM, _NUMBERS_PER_HEADER = struct.Struct("<Q"), 46
 
 #: Some named numbers, and what they count for on this rank.

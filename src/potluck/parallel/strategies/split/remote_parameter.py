@@ -46,7 +46,7 @@ def _is_clipping_by_norm() -> bool:
     )
 
 
-def send_away(parameter: Tensor, whereabouts: str, device: torch.device, dtype: torch.dtype | None) -> None:
+def make_remote(parameter: Tensor, whereabouts: str, device: torch.device, dtype: torch.dtype | None) -> None:
     dtype = dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
     parameter.grad = None
     replace_values(parameter, torch.zeros((), dtype=dtype, device=device).expand(parameter.shape))

@@ -1,4 +1,4 @@
-"""Runs a split model's own `forward` on every rank of a team, with each call computed on just one.
+"""Runs a split model's own `forward` on every rank of its group, with each call computed on just one.
 
 A unit runs on the rank that holds it, and any other operation where its largest operand is. That rank tells the others
 what came out, and all go on with a `RemoteTensor` tensor. Values travel only when another rank needs them, and when the
@@ -69,8 +69,8 @@ class Router:
         device: torch.device,
         halves: list[torch.dtype | None],
     ) -> None:
-        """`halves`: the dtype that each rank of the team autocasts to."""
-        #: The rank in the team that holds each parameter, by its id.
+        """`halves`: the dtype that each rank of the group autocasts to."""
+        #: The rank in the group that holds each parameter, by its id.
         self.homes: dict[int, int] = {}
         self.gate = Gate()
         self._comm = comm

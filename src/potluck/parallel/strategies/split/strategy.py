@@ -16,7 +16,7 @@ from potluck.hardware import memory, placement
 from potluck.parallel.strategies.base import PrepareOptions
 from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
 from potluck.parallel.strategies.split import stages
-from potluck.parallel.strategies.split.remote_parameter import send_away
+from potluck.parallel.strategies.split.remote_parameter import make_remote
 from potluck.parallel.strategies.split.router import Router
 from potluck.utils import wire
 from potluck.utils.blocks import is_layer_cache
@@ -64,7 +64,7 @@ class SplitStrategy(ModelParallelStrategy):
                     placement.move_parameters([parameter], self.device, options.dtype)
                     memory.count_as_on_device([parameter])
                 else:
-                    send_away(parameter, f"{name} is on device {home}", self.device, options.dtype)
+                    make_remote(parameter, f"{name} is on device {home}", self.device, options.dtype)
                 self._router.homes[id(parameter)] = home
             if isinstance(unit, nn.Module):
                 _Routed(unit, self._router, home)
@@ -119,13 +119,13 @@ class SplitStrategy(ModelParallelStrategy):
     def divides(self, tensor: Tensor) -> bool:
         return self._home_of(tensor) is not None
 
-    def piece(self, like: Tensor, whole: Tensor) -> Tensor | None:
+    def local_part(self, like: Tensor, whole: Tensor) -> Tensor | None:
         return whole if self._home_of(like) == self.model_parallel_group.rank else None
 
     def as_parameter_like(self, like: Tensor, piece: Tensor) -> Tensor:
         return piece.to(self.device)
 
-    def join(self, like: Tensor, piece: Tensor | None) -> Tensor:
+    def gather_full(self, like: Tensor, piece: Tensor | None) -> Tensor:
         whole, home = torch.empty(like.shape, dtype=like.dtype, device="cpu"), self._home_of(like)
         assert home is not None
         if piece is not None and home == self.model_parallel_group.rank:
@@ -133,7 +133,7 @@ class SplitStrategy(ModelParallelStrategy):
         self.model_parallel_group.broadcast(whole.view(-1).view(torch.uint8), home).wait()
         return whole
 
-    def join_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def gather_full_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         home = self._router.homes[id(parameter)]
         if home == 0 or self.model_parallel_group.rank not in (0, home):
             return state

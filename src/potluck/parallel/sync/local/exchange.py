@@ -173,15 +173,15 @@ class DeltaExchange:
             for event in events:
                 event()
             while self._inbox:
-                self._hear(*self._inbox.popleft())
+                self._on_message(*self._inbox.popleft())
             while self._to_merge and self._staged <= _STAGED * self._budget.values:
                 self._run(*self._to_merge.popleft(), merges=True)
 
-    def _hear(self, peer: int, message: Any) -> None:
+    def _on_message(self, peer: int, message: Any) -> None:
         if message is None:
             self._talking.discard(peer)
         elif isinstance(message, PeerLostError) or type(message) in (RuntimeError, torch.distributed.DistNetworkError):
-            # The step's own meeting shows that too, at a moment when the run can be saved.
+            # The step's own header exchange shows that too, at a moment when the run can be saved.
             self._loss = message
         elif isinstance(message, Exception):
             raise PotluckError(f"rank {peer}'s changes cannot be read ({message}). Run the same Potluck everywhere.")

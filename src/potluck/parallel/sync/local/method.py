@@ -1,4 +1,4 @@
-"""Local sync as a step sees it: a meeting that is heard some steps later, and a turn for the stacks that are due."""
+"""Local sync as a step sees it: headers that are read some steps later, and a turn for the stacks that are due."""
 
 import struct
 import time
@@ -27,7 +27,7 @@ _REPORT, _AGREEMENT = struct.Struct("<ff??"), struct.Struct("<Q?")
 
 @dataclass
 class _Steps:
-    """Those that share a meeting."""
+    """Those that share a header exchange."""
 
     #: The step at which all ranks act on them.
     due: int
@@ -120,7 +120,7 @@ class LocalSync(SyncMethod):
         exchange, stop_signal, now = self._exchange, self._stop_signal, self._working_time()
         seconds = now - self._mark if self.has_diverged else 0.0
         if not self.has_diverged:
-            self._unpark()
+            self._unstash()
             exchange.open()
             now = self._working_time()
         self.has_diverged = self._has_unsent = True
@@ -155,7 +155,7 @@ class LocalSync(SyncMethod):
         # Only timings are dropped: a wish to stop is repeated with each step.
         self._unsent.clear()
         exchange.stop()
-        self._hear_steps(until=None)
+        self._process_steps(until=None)
         steps, (host_wants_flush, *_) = zip(*(_AGREEMENT.unpack(header) for _, header in headers.wait()), strict=True)
         if len(set(steps)) > 1:
             raise PotluckError(
@@ -164,7 +164,7 @@ class LocalSync(SyncMethod):
             )
         exchange.drain()
         if complete or host_wants_flush:
-            self._unpark()
+            self._unstash()
             least = exchange.seconds_for(forecast.LEAST_BITS - exchange.bits_a_value)
             debug(f"local sync flushes at {label}, after {self._steps} steps and {exchange.merges} merges")
             exchange.flush(max(forecast.flush_seconds(self._worked, self._round_seconds), least))
@@ -172,7 +172,7 @@ class LocalSync(SyncMethod):
             self._has_unsent = not complete
         with self._comm.stats.spent_coding(), in_cpu_memory():
             for stack in exchange.stacks:
-                stack.park()
+                stack.stash()
         self.has_diverged, self._progress = False, None
 
     @property
@@ -186,40 +186,40 @@ class LocalSync(SyncMethod):
         done, length = self._progress
         return length - done - 1 < min(self._exchange.turn_seconds / self._schedule.step, length // 10)
 
-    def _unpark(self) -> None:
+    def _unstash(self) -> None:
         with self._comm.stats.spent_coding(), in_cpu_memory():
             for stack in self._exchange.stacks:
                 # Weights that were loaded in place of finished ones owe nothing to those.
-                stack.unpark(unless_replaced=not self._has_unsent)
+                stack.unstash(unless_replaced=not self._has_unsent)
 
     def _read_despite_lost_peer(self, is_ready_to_stop: bool) -> None:
         """This step needs nobody else, so a pool's host can finish it before it saves."""
         stats, stop_signal = self._comm.stats, self._stop_signal
         if not stop_signal.can_defer_peer_loss or stop_signal.has_lost_a_rank:
-            return self._hear_due(is_ready_to_stop)
+            return self._process_due(is_ready_to_stop)
         on_peer_lost, stats.on_peer_lost = stats.on_peer_lost, None
         try:
-            self._hear_due(is_ready_to_stop)
+            self._process_due(is_ready_to_stop)
         except PoolEndedError:
             stop_signal.has_lost_a_rank = True
         finally:
             stats.on_peer_lost = on_peer_lost
 
-    def _hear_due(self, is_ready_to_stop: bool) -> None:
-        # A rank that knows of a wish to stop waits for each meeting. So the first one at which all know of it
+    def _process_due(self, is_ready_to_stop: bool) -> None:
+        # A rank that knows of a wish to stop waits for each exchange. So the first one at which all know of it
         # is found by all at once, however far apart they were.
         while self._unread and (is_ready_to_stop or self._unread[0].exchange.done()):
             self._read_next()
         all_are_ready = is_ready_to_stop and all(report.is_ready_to_stop for report in self._read[-1].reports[-1])
-        self._hear_steps(until=None if all_are_ready else self._steps)
+        self._process_steps(until=None if all_are_ready else self._steps)
 
-    def _hear_steps(self, until: int | None) -> None:
+    def _process_steps(self, until: int | None) -> None:
         while (steps := self._read or self._unread) and (until is None or steps[0].due <= until):
             if not self._read:
                 self._read_next()
-            heard = self._read.popleft()
-            for reports, headers in zip(heard.reports, heard.headers, strict=True):
-                self._schedule.hear(reports)
+            processed = self._read.popleft()
+            for reports, headers in zip(processed.reports, processed.headers, strict=True):
+                self._schedule.update(reports)
                 self.context.on_headers(headers)
 
     def _read_next(self) -> None:

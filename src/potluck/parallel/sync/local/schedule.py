@@ -14,7 +14,7 @@ _LEAST_ROUND_STEPS, _MOST_ROUND_STEPS = 2, 64
 #: A rank may run this far ahead of the slowest, which evens out stalls and long batches.
 _LEAD_SECONDS, _LEAST_LEAD, _MOST_LEAD = 3.0, 8, 256
 _SMOOTHING, _FIRST_STEPS = 0.1, 3
-#: Short steps share a meeting, which costs each rank up to a millisecond. A card holds this many steps' reports.
+#: Short steps share a header exchange, which costs up to a millisecond. A header holds this many steps' reports.
 _EXCHANGE_SECONDS, _MOST_STEPS_PER_EXCHANGE, _SINGLE_STEPS = 0.35, 6, 120
 
 
@@ -35,19 +35,19 @@ class SyncSchedule:
         #: The slowest rank's seconds a step; 0 until it is known.
         self.step = 0.0
         self._delay = link.delay
-        self._heard = 0
+        self._reports_seen = 0
         self._first_steps: list[float] = []
         self._shortest_round = 0.0
 
-    def hear(self, reports: Sequence[Report]) -> None:
+    def update(self, reports: Sequence[Report]) -> None:
         self._shortest_round = max(report.shortest_round for report in reports)
         if not all(report.step for report in reports):
             return
         # A step that seems too long floods the link. So the slow first ones are left out, and a stall is capped.
         seconds = max(report.step for report in reports)
         if self.step:
-            self._heard += 1
-            self.step += max(_SMOOTHING, 1 / (1 + self._heard)) * (min(seconds, 3 * self.step) - self.step)
+            self._reports_seen += 1
+            self.step += max(_SMOOTHING, 1 / (1 + self._reports_seen)) * (min(seconds, 3 * self.step) - self.step)
         else:
             self._first_steps.append(seconds)
             self.step = min(self._first_steps) if len(self._first_steps) >= _FIRST_STEPS else 0.0
@@ -65,7 +65,7 @@ class SyncSchedule:
         return min(max(int(_EXCHANGE_SECONDS / self.step), 1), _MOST_STEPS_PER_EXCHANGE)
 
     def lead(self, steps: int) -> int:
-        """Steps until a step's meeting is waited for. Few at first, when shares and `auto` need the timings."""
+        """Steps until a step's headers are waited for. Few at first, when shares and `auto` need the timings."""
         wanted = int((_LEAD_SECONDS + self._delay) / self.step) if self.step else 0
         trip = int(2 * self._delay / self.step) if self.step else 0
         return min(max(wanted, _LEAST_LEAD), 2 + trip + steps // 4, _MOST_LEAD)

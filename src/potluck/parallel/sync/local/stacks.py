@@ -110,7 +110,7 @@ class WeightStack:
         views = [block.view() for block in self._blocks]
         torch_compat.foreach_add_(views, self._cut(update.to(self.agreed.dtype), views))
 
-    def park(self) -> None:
+    def stash(self) -> None:
         """Show the agreed values, and set this rank's change aside."""
         if self._shown is None:
             self._shown = _sample(self.agreed).clone()
@@ -119,7 +119,7 @@ class WeightStack:
                 own.copy_(agreed)
                 agreed.copy_(change)
 
-    def unpark(self, unless_replaced: bool) -> None:
+    def unstash(self, unless_replaced: bool) -> None:
         """The script may have changed the weights meanwhile, alike on all ranks."""
         if self._shown is not None:
             if unless_replaced and not torch.equal(_sample(self._read()), self._shown):
