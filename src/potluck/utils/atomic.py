@@ -23,7 +23,7 @@ def publish(draft: Path, target: Path, replaces_folder: bool = False) -> None:
         flush(path)
     if replaces_folder:
         shutil.rmtree(target, ignore_errors=True)
-    draft.replace(target)
+    (draft.rename if draft.is_dir() else draft.replace)(target)
     flush(target.parent)
 
 

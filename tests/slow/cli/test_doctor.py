@@ -154,7 +154,7 @@ def test_config_asks_keeps_what_is_there_and_check_tests_it(shell):
 
 def test_every_setting_is_in_the_written_file_with_a_valid_example():
     text = re.sub(r"(?m)^# (\w+ = )", r"\1", toml_file.as_toml({}, "a CPU"))
-    assert settings.checked(tomllib.loads(text)).keys() == settings._CHECKS.keys()
+    assert settings.checked(tomllib.loads(text)).keys() == settings.SETTINGS.keys()
 
 
 @pytest.mark.parametrize(

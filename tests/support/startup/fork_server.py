@@ -82,6 +82,8 @@ def _start(client, streams, proxy, command, folder, variables):
     sys.modules["numpy"].random.seed()
     if threads := variables.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))
+    if lightning := sys.modules.get("lightning.pytorch"):
+        lightning.utilities.rank_zero_only.rank = int(variables.get("RANK", 0))
     return _program(command)
 
 
