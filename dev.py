@@ -22,7 +22,8 @@ TORCH = "torch==2.13.0"
 
 
 def call(*command: object) -> None:
-    if status := subprocess.call([str(part) for part in command], cwd=ROOT):
+    caches_bytecode = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    if status := subprocess.call([str(part) for part in command], cwd=ROOT, env=caches_bytecode):
         sys.exit(status)
 
 
@@ -35,7 +36,8 @@ def environment(name: str, requirement: str) -> Path:
     if not (python.exists() and stamp.is_file() and stamp.read_text() == wanted):
         print(f"Installing PyTorch and Potluck into {name} ...", file=sys.stderr, flush=True)
         call(sys.executable, "-m", "venv", folder)
-        install = python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
+        # Most installed modules are never imported, and compiling them would double the time.
+        install = python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"
         call(*install, TORCH)
         call(*install, TORCH, "--editable", requirement)
         stamp.write_text(wanted)
