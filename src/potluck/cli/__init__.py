@@ -1,4 +1,4 @@
-"""The `potluck` command. A file or a package for each command: parse, call, print. Nothing here imports torch."""
+"""The `potluck` command. Each subcommand has a file or a package, and imports torch only once it needs it."""
 
 import sys
 from typing import Annotated

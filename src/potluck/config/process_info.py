@@ -39,7 +39,7 @@ class ProcessInfo:
     machine: str = ""
     #: How many times the pool has started its workers again, and where the host leaves its last step for that.
     generation: int = 0
-    rescue_dir: str | None = None
+    snapshot_dir: str | None = None
 
     @property
     def spans_machines(self) -> bool:

@@ -22,6 +22,8 @@ class Stateful(Protocol):
 
 
 class EpochTracker(Callback):
+    """Drives `run.epochs`, and saves and restores the position in the data."""
+
     def __init__(self, loop_tracker: LoopTracker, comm: Communicator, device: torch.device, notes: Notes) -> None:
         self.epoch = 0
         #: Set inside `run.epochs`.
@@ -39,7 +41,7 @@ class EpochTracker(Callback):
         #: This epoch's training passes that have closed.
         self._closed: list[LoaderPass] = []
         #: How many training passes the last epoch had, and whether the script cut the last one short.
-        self._habit = (1, False)
+        self._usual_passes = (1, False)
         #: Training passes finished by a script that counts its own epochs.
         self._uncounted = 0
         self._stage = -1
@@ -67,7 +69,7 @@ class EpochTracker(Callback):
                 return
         self._sought, self.must_seek, self._closed = None, False, []
         if sought is None:
-            self.epoch, self._habit = 0, (1, False)
+            self.epoch, self._usual_passes = 0, (1, False)
         else:
             self._restore(sought)
         self.epochs, finished, work = count, False, self._work()
@@ -109,10 +111,10 @@ class EpochTracker(Callback):
         # A batch whose loop has only begun counts too, since its shuffle has drawn from the generators.
         live = [loop for loop in self._loop_tracker.open if loop.has_trained or (loop.may_train and loop.batches == 1)]
         cut = self._cut_short()
-        if not live and not self._habit[1]:
+        if not live and not self._usual_passes[1]:
             closed, live = [loop for loop in closed if loop not in cut], cut
         # What follows an epoch's last training pass is taken as done: people save at the end of the body.
-        is_over = not live and not any(self._awaited.values()) and len(closed) >= self._habit[0]
+        is_over = not live and not any(self._awaited.values()) and len(closed) >= self._usual_passes[0]
         passes: dict[str, list[dict[str, Any] | None]] = {}
         for loop in [] if is_over else closed + live:
             passes.setdefault(loop.name, []).append(self._mark(loop, live) if loop in live else None)
@@ -123,7 +125,7 @@ class EpochTracker(Callback):
             "stage": max(self._stage, 0) if self._sought is None else self._sought["stage"],
             "epoch": self.epoch + (self._uncounted if self._stage < 0 else 0) + is_over,
             "passes": passes,
-            "habit": (len(closed), bool(cut)) if is_over else self._habit,
+            "habit": (len(closed), bool(cut)) if is_over else self._usual_passes,
             "loaders": {name: loader.capture() for name, loader in self._loaders.items()},
             "random": random,
             "random_at_epoch_start": self._at_epoch_start if passes else None,
@@ -135,7 +137,7 @@ class EpochTracker(Callback):
             self._notes.once("run.load inside run.epochs leaves the epoch count and the place in the data as they are.")
             return
         self.epoch, self._uncounted, self._closed = position["epoch"], 0, []
-        self._stage, self._habit = -1, position["habit"]
+        self._stage, self._usual_passes = -1, position["habit"]
         self._awaited = {name: deque(marks) for name, marks in position["passes"].items()}
         self._sought, self._random = position, position["random"]
         self.must_seek = bool(self.epoch or self._awaited or position["stage"])
@@ -185,7 +187,7 @@ class EpochTracker(Callback):
                 f"epoch {self.epoch} was not resumed at its batch: the loaders differ from the checkpoint's. "
                 "Prepare the same loaders in the same order."
             )
-        self._habit = (max(1, len(self._closed)), bool(self._cut_short()))
+        self._usual_passes = (max(1, len(self._closed)), bool(self._cut_short()))
         self.epoch, self._closed, self._awaited = self.epoch + 1, [], {}
 
     def _cut_short(self) -> list[LoaderPass]:

@@ -61,11 +61,11 @@ def is_plain(dataset: Any) -> bool:
     return type(dataset) in (TensorDataset, list, tuple, torch.Tensor, np.ndarray)
 
 
-def first_difference(dataset: Any, comm: Communicator, complete: bool) -> tuple[int, int] | None:
+def first_difference(dataset: Any, comm: Communicator, exhaustive: bool) -> tuple[int, int] | None:
     """A rank and a sample at which it differs from rank 0. Samples are spread evenly, as many as time allows."""
     size = len(dataset)
     stride = next(step for step in range(max(1, int(size * 0.618)), 2 * size + 2) if math.gcd(step, size) == 1)
-    indices = [position * stride % size for position in range(min(size, _MOST_SAMPLES if complete else 16))]
+    indices = [position * stride % size for position in range(min(size, _MOST_SAMPLES if exhaustive else 16))]
     mine = torch.tensor(_probe(dataset, indices), dtype=torch.double, device="cpu")
     main, *others = (
         wire.decode(raw).tolist() for raw in comm.all_gather_bytes("run.prepare's look at data", wire.encode(mine))

@@ -10,6 +10,8 @@ from potluck.data.shares import Share
 
 
 class LoopTracker:
+    """Knows the open loader passes and the current share, and holds the run's callbacks."""
+
     def __init__(self) -> None:
         self.open: list[LoaderPass] = []
         self.callbacks: list[Callback] = []

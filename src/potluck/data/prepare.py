@@ -47,7 +47,7 @@ def require_same_data(loader: DataLoader[Any], context: LoaderContext, spans_mac
 
 
 def _compare_samples(dataset: Any, context: LoaderContext, spans_machines: bool) -> None:
-    difference = fingerprint.first_difference(dataset, context.comm, complete=spans_machines)
+    difference = fingerprint.first_difference(dataset, context.comm, exhaustive=spans_machines)
     if difference is None:
         return
     what = "different data on ranks 0 and {}: sample {} is not the same.".format(*difference)

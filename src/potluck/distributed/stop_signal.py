@@ -19,6 +19,8 @@ class Stopped(SystemExit):
 
 
 class StopSignal:
+    """This rank's wish to stop or restart, and what all ranks know of. Each step's header joins the two."""
+
     def __init__(self) -> None:
         #: The signal that reached this rank, and the one that all ranks know of; or 0.
         self.asked = 0

@@ -27,7 +27,7 @@ class LibraryElasticCallback:
         self.had_ended = False
         self._runtime = runtime
         self._save = save
-        self._folder = Path(runtime.info.rescue_dir or os.devnull, f"loop{next(_LOOPS)}")
+        self._folder = Path(runtime.info.snapshot_dir or os.devnull, f"loop{next(_LOOPS)}")
         self._has_unsaved_steps = False
         self._restarts: RestartController | None = None
         if runtime.info.machine:

@@ -33,6 +33,8 @@ class LibraryProfile:
 
 
 class IntegrationRuntime(Runtime):
+    """A `Runtime` without Potluck's own step and checkpoints. Settings that the library handles get a note."""
+
     def __init__(self, library: LibraryProfile, asked: Mapping[str, Any], cpu: bool = False) -> None:
         refuse_a_check()
         self._library, self._has_begun = library, False

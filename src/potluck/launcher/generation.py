@@ -37,7 +37,7 @@ class Generation:
         self._job = job
         self._on_report = on_report
 
-    async def run(self, name: str, rescue_dir: str) -> None:
+    async def run(self, name: str, snapshot_dir: str) -> None:
         """Returns when the host's workers have finished the script."""
         job = self._job
         ranks_by_name = {name: range(job.ranks)} | {member.name: ranks for member, ranks in self.ranks.items()}
@@ -55,7 +55,7 @@ class Generation:
                 start=True, first_rank=ranks.start, name=member.name, command_line=job.command_line, **assignment
             )
         switch_address: dict[str, Any] = {"pool_port": await self.switch.open(), "pool_token": self.switch.token}
-        infos = job.process_infos(0, machine=name, rescue_dir=rescue_dir, **switch_address, **assignment)
+        infos = job.process_infos(0, machine=name, snapshot_dir=snapshot_dir, **switch_address, **assignment)
         self.supervisor = Supervisor(job, infos, on_report=self._on_message)
         reporting = asyncio.create_task(self._report_links(self.supervisor))
         try:

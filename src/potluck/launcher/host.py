@@ -51,8 +51,8 @@ class Host:
                 while not self._is_full():
                     await _until(self._is_full)
                     await asyncio.sleep(_GATHERING_SECONDS)
-                with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as rescue_dir:
-                    await self._train(rescue_dir)
+                with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as snapshot_dir:
+                    await self._train(snapshot_dir)
             except BaseException as failure:
                 self._is_over = True
                 await self._membership.close(3, failed=pooled.summary(failure))
@@ -62,7 +62,7 @@ class Host:
     def _is_full(self) -> bool:
         return len(self._membership.members) + 1 >= self._machines
 
-    async def _train(self, rescue_dir: str) -> None:
+    async def _train(self, snapshot_dir: str) -> None:
         for number in itertools.count():
             members = [member for member in self._membership.members if not member.is_idle]
             self._generation = generation = Generation(number, self._job, members, self._on_report)
@@ -70,13 +70,13 @@ class Host:
                 devices = generation.world_size
                 say(f"starting the script again on {len(members) + 1} machine(s), with {devices} device(s).")
             with contextlib.closing(generation.switch):
-                if await self._finishes(generation, rescue_dir):
+                if await self._finishes(generation, snapshot_dir):
                     return
                 generation.end()
 
-    async def _finishes(self, generation: Generation, rescue_dir: str) -> bool:
+    async def _finishes(self, generation: Generation, snapshot_dir: str) -> bool:
         try:
-            await generation.run(self._name, rescue_dir)
+            await generation.run(self._name, snapshot_dir)
         except RestartError:
             if self._failure is not None:
                 raise self._failure from None

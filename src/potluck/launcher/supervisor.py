@@ -43,6 +43,8 @@ class _Worker:
 
 
 class Supervisor:
+    """Runs one start of one machine's workers, from their launch to the first failure or the last success."""
+
     def __init__(
         self,
         job: Job,

@@ -20,6 +20,8 @@ _MOST_SLOTS = 4
 
 
 class DDPStyleBackward:
+    """Takes the place of `StepEngine` in a loop that another library owns."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.scale = LossScale() if runtime.resolved.scaled else None
         self._runtime = runtime

@@ -30,6 +30,8 @@ _MOST_LOOSE_BYTES = 64 << 20
 
 
 class Preparer:
+    """Readies models, optimizers, schedulers and loaders, and registers them for sync and for checkpoints."""
+
     def __init__(
         self,
         context: LoaderContext,

@@ -79,6 +79,9 @@ class Run:
         self._runtime = runtime = Runtime({**training, **memory, **saving, **others}, self._IMPOSED)
         self._comm, self._engine = runtime.comm, runtime.engine
         self._watches_optimizers = runtime.comm.size > 1 or runtime.engine.can_hold
+        # On one device with nothing to hold back, every call that is saved shows in a small step's time.
+        is_plain = not (self._watches_optimizers or runtime.autocast.emulates)
+        self._backward = runtime.engine.backward if is_plain else self._full_backward
 
     @property
     def rank(self) -> int:
@@ -163,7 +166,6 @@ class Run:
             raise PotluckError(f"the ranks ask for different numbers of epochs: {wanted}. Give all the same arguments.")
         return self._runtime.epoch_tracker.run_epochs(int(n))
 
-    @current_call.named("run.backward")
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
         """Replace `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
 
@@ -176,16 +178,17 @@ class Run:
             PotluckError: the loss has several values, a gradient came from a plain `loss.backward()`, a resumed run
                 does not use `epochs`, or 50 steps in a row have overflowed in fp16.
         """
-        runtime = self._runtime
-        if runtime.states.is_fresh:
-            runtime.begin_training()
+        states = self._runtime.states
+        if states.is_fresh:
+            self._runtime.begin_training()
+        states.awaits_update = True
+        self._backward(loss, count, retain_graph)
+
+    @current_call.named("run.backward")
+    def _full_backward(self, loss: Tensor, count: Any, retain_graph: bool) -> None:
         if self._watches_optimizers:
-            runtime.preparer.adopt_new_parameters()
-        runtime.states.awaits_update = True
-        if runtime.autocast.emulates:
-            with runtime.autocast.for_backward():
-                self._engine.backward(loss, count, retain_graph)
-        else:
+            self._runtime.preparer.adopt_new_parameters()
+        with self._runtime.autocast.for_backward():
             self._engine.backward(loss, count, retain_graph)
 
     @current_call.named("run.gather")

@@ -49,6 +49,8 @@ _CHECKPOINTS_KEPT = 3
 
 
 class Runtime:
+    """Owns the parts of one run. `Run` is its public face, and `IntegrationRuntime` adapts it to other libraries."""
+
     def __init__(self, asked: Mapping[str, Any], imposed: Mapping[str, Any], info: ProcessInfo | None = None) -> None:
         """`imposed` settings overrule all others, without a word."""
         launcher_client.report(launcher_client.RUNNING)
@@ -141,9 +143,9 @@ class Runtime:
             # Each machine of a pool has someone watching it. A cluster's nodes usually share one log.
             speaks = comm.rank == 0 or (info.pool_port is not None and info.local_rank == 0)
             machines = MachineTable(topology, tuner) if topology.is_pool and comm.rank == 0 else None
-            callbacks += [ProgressBar(self.epoch_tracker, self.engine, machines)] * speaks + [
-                SummaryTable(context, speaks)
-            ]
+            if speaks:
+                callbacks.append(ProgressBar(self.epoch_tracker, self.engine, machines))
+            callbacks.append(SummaryTable(context, speaks))
         self.has_restarted = info.generation > 0
         self._add_checkpoint_callbacks(is_joiner)
         if info.memory is not None:
@@ -170,10 +172,9 @@ class Runtime:
             return Strategy(self.comm, self.device)
         from potluck.parallel.strategies.xla import XlaStrategy
 
+        strategy = XlaStrategy(self.comm, self.device, self.loop_tracker, self.notes)
         # First, so that a checkpoint finds the step computed.
-        self.loop_tracker.callbacks.append(
-            strategy := XlaStrategy(self.comm, self.device, self.loop_tracker, self.notes)
-        )
+        self.loop_tracker.callbacks.append(strategy)
         return strategy
 
     def begin_training(self) -> None:

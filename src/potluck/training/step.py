@@ -37,6 +37,8 @@ class _Slot:
 
 
 class StepEngine:
+    """Counts batches into steps, weights and scales each loss, and leaves the final gradients in `p.grad`."""
+
     def __init__(
         self,
         reducer: GradientReducer,
@@ -126,7 +128,8 @@ class StepEngine:
             self._place_restored_gradients()
         elif self._alone and not self.can_hold and weight:
             loss.backward(retain_graph=retain_graph)
-            self._conclude(overflowed=False)
+            self.step += not self._counted
+            self.stepped = self._counted = True
             return
         if share is None and count is None and not self._alone:
             self._notes.once(

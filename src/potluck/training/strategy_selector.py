@@ -21,6 +21,8 @@ from potluck.utils.errors import SettingError
 
 
 class StrategySelector:
+    """Builds the strategy that was asked for, or for `auto` the simplest that fits the first model."""
+
     def __init__(
         self,
         context: LoaderContext,

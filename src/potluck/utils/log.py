@@ -84,7 +84,9 @@ def start_history() -> None:
 
 
 def leave_log(failure: BaseException) -> None:
-    """Write the kept lines to a file that only this user can read, and say where it is."""
+    """Write the kept lines to a file that only this user can read, and say where it is. With none, do nothing."""
+    if not _history:
+        return
     lines = [*_history, f"error: {failure}"]
     name = time.strftime("potluck-%Y%m%d-%H%M%S-")
     try:

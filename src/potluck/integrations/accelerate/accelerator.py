@@ -126,9 +126,8 @@ class Accelerator(PrepareMixin):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """The loss is divided by `gradient_accumulation_steps`. Outside `no_sync`, gradients become the ranks' mean."""
         runtime, steps = self._runtime, self.gradient_accumulation_steps
-        was_made_in_no_sync = (
-            loss.grad_fn is not None and torch_compat.sequence_number_of(loss.grad_fn) in self._made_in_no_sync
-        )
+        node = loss.grad_fn if self._made_in_no_sync else None
+        was_made_in_no_sync = node is not None and torch_compat.sequence_number_of(node) in self._made_in_no_sync
         if syncs := not (self._is_in_no_sync or was_made_in_no_sync):
             self._made_in_no_sync = range(0)
         if self._looks_left:

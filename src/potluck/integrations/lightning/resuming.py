@@ -15,7 +15,7 @@ from potluck.utils import wire
 from potluck.utils.compat import lightning_compat
 from potluck.utils.tensor_bytes import bytes_of
 
-_KEY, _FILE = "potluck_loaders", "rescue.ckpt"
+_KEY, _FILE = "potluck_loaders", "snapshot.ckpt"
 _PROGRESS = ("epoch", "global_step", "loops", _KEY)
 
 
@@ -94,9 +94,9 @@ class ResumeCallback(pl.Callback):
     def _resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
         connector, runtime = lightning_compat.checkpoint_connector(self._trainer), self._runtime
         if self._elastic is not None:
-            with self._elastic.saved() as rescued:
-                if rescued is not None:
-                    type(connector).resume_start(connector, rescued / _FILE, *args, **kwargs)
+            with self._elastic.saved() as saved_folder:
+                if saved_folder is not None:
+                    type(connector).resume_start(connector, saved_folder / _FILE, *args, **kwargs)
                     self._trainer.should_stop = self._elastic.had_ended
                     runtime.notes.once(
                         f"going on from step {lightning_compat.loaded_checkpoint(self._trainer)['global_step']}."

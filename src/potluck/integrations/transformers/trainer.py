@@ -113,10 +113,10 @@ class Trainer(transformers.Trainer):
         self.add_callback(between_steps := _BetweenSteps(elastic))
         with contextlib.ExitStack() as stack:
             stack.callback(self.remove_callback, between_steps)
-            if (rescued := stack.enter_context(elastic.saved())) is not None:
-                folder: str | None = str(rescued)
-                self._first_ranks = json.loads((rescued / _RANKS).read_text())
-                state = json.loads((rescued / _STATE).read_text())
+            if (saved_folder := stack.enter_context(elastic.saved())) is not None:
+                folder: str | None = str(saved_folder)
+                self._first_ranks = json.loads((saved_folder / _RANKS).read_text())
+                state = json.loads((saved_folder / _STATE).read_text())
                 # The script may derive its batch size from the number of ranks, which has changed.
                 self._train_batch_size = state["train_batch_size"]
                 runtime.notes.once(f"going on from step {state['global_step']}.")

@@ -25,6 +25,8 @@ _STEPS_FOR_A_TRIAL = 100
 
 
 class AutoTuner:
+    """Every rank runs it on the same timings, so all choose the same shares and the same sync method."""
+
     def __init__(
         self,
         comm: Communicator,

@@ -24,7 +24,7 @@ from potluck.data import randomness
 from potluck.hardware.memory import in_cpu_memory, makes_tensors
 from potluck.parallel.memory.apply import apply_savers
 from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype, rows_at_a_time
-from potluck.parallel.strategies.split.stages import cut_model, parameters_of
+from potluck.parallel.strategies.split.stages import parameters_of, partition_model
 from potluck.utils import tree
 from potluck.utils.compat import torch_compat
 from potluck.utils.compat.torch_compat import FakeTensorMode, TorchDispatchMode
@@ -130,7 +130,7 @@ class _Recorder(TorchDispatchMode):
         self._live: dict[int, tuple[TensorLifetime, object]] = {}
         self._inside: list[str] = []
         self._node_units: dict[int, str | None] = {}
-        for name, unit in cut_model(model).units.items():
+        for name, unit in partition_model(model).units.items():
             for parameter in parameters_of(unit):
                 self._live.setdefault(id(storage := parameter.untyped_storage()), (TensorLifetime(0, 0, name), storage))
             if isinstance(unit, nn.Module):

@@ -37,7 +37,7 @@ class LazyHead(ForwardPatch):
     @torch_compat.disable_dynamo
     def __call__(self, input: Tensor) -> Tensor:
         self.has_fused = False
-        return self.__wrapped__(input) if input.dim() < 2 else Logits.of(_Promise(self, input), input)
+        return self.__wrapped__(input) if input.dim() < 2 else Logits.of(_DeferredHead(self, input), input)
 
     def keep_within(self, module: nn.Module) -> None:
         """The weight is whole only during this module's forward, so logits that are wanted later are made before."""
@@ -48,7 +48,7 @@ class LazyHead(ForwardPatch):
         module.register_forward_hook(settle)
 
 
-class _Promise:
+class _DeferredHead:
     def __init__(self, head: LazyHead, hidden: Tensor) -> None:
         self.head = head
         self.weight: Any = head.module.weight
@@ -68,14 +68,14 @@ class _Promise:
 
 
 class Logits(PlaceholderTensor):
-    promise: _Promise
+    promise: _DeferredHead
     hidden: Tensor
     trains: bool
     #: Once computed they are kept, since the script may change them in place.
     known: Tensor | None
 
     @classmethod
-    def of(cls, promise: _Promise, hidden: Tensor, dtype: torch.dtype | None = None) -> "Logits":
+    def of(cls, promise: _DeferredHead, hidden: Tensor, dtype: torch.dtype | None = None) -> "Logits":
         logits = cls.shaped((*hidden.shape[:-1], len(promise.weight)), dtype or promise.dtype, hidden.device)
         logits.promise, logits.hidden, logits.known = promise, hidden, None
         logits.trains = promise.trains and torch.is_grad_enabled()

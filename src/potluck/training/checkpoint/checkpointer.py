@@ -36,6 +36,8 @@ class Snapshot:
 
 
 class Checkpointer:
+    """Collects a run's state from all ranks for a `CheckpointStore`, and hands it back on a load."""
+
     def __init__(
         self,
         context: LoaderContext,

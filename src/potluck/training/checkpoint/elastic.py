@@ -48,6 +48,8 @@ _RUNS = itertools.count()
 
 
 class ElasticCallback(StepCallback):
+    """Keeps a snapshot on rank 0, and restarts the script from it when a pool's members change."""
+
     def __init__(
         self,
         info: ProcessInfo,
@@ -65,7 +67,7 @@ class ElasticCallback(StepCallback):
         self._reducer = reducer
         self._states = states
         self._stop_signal = stop_signal
-        self._folder = os.path.abspath(checkpoint_dir or os.path.join(info.rescue_dir or "", f"run{next(_RUNS)}"))
+        self._folder = os.path.abspath(checkpoint_dir or os.path.join(info.snapshot_dir or "", f"run{next(_RUNS)}"))
         self._keep = None if checkpoint_dir else 1
         self._light: tuple[Snapshot, tuple[int, int]] | None = None
         self._full: Snapshot | None = None

@@ -24,6 +24,8 @@ _FIX = "Prepare the same objects in the same order, or use another folder."
 
 
 class StateRegistry:
+    """One `state_dict` for all prepared objects. An object that is prepared after a load gets its state then."""
+
     def __init__(
         self, notes: Notes, broadcaster: StateBroadcaster, reducer: GradientReducer, settings: Settings
     ) -> None:

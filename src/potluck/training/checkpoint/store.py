@@ -30,6 +30,8 @@ class _DamageError(Exception):
 
 
 class CheckpointStore:
+    """Writes, verifies, reads and prunes the checkpoints in one folder. Only rank 0 uses it."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).absolute()
         self._damaged: set[Path] = set()

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from potluck.distributed import p2p
 from potluck.distributed.communicator import Communicator
 from potluck.parallel.strategies.split import outline
-from potluck.parallel.strategies.split.crossing import Crossing, Gate, Route
+from potluck.parallel.strategies.split.transfer import BackwardGate, Route, StageTransfer
 from potluck.utils import tree, wire
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
@@ -72,7 +72,7 @@ class Router:
         """`halves`: the dtype that each rank of the group autocasts to."""
         #: The rank in the group that holds each parameter, by its id.
         self.homes: dict[int, int] = {}
-        self.gate = Gate()
+        self.gate = BackwardGate()
         self._comm = comm
         self._model_parallel_group = model_parallel_group
         self._device = device
@@ -246,7 +246,7 @@ class Router:
             value = value.clone()
         if remote.trains and torch.is_grad_enabled():
             links = self._links or [torch.empty(0, device=self._device, requires_grad=True)]
-            copy, link = Crossing.apply(route, keeps, value, *links)
+            copy, link = StageTransfer.apply(route, keeps, value, *links)
             self._links[:] = [link]
         else:
             copy = route.carry(value).detach()

@@ -18,7 +18,7 @@ class CannotSplitError(PotluckError):
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partition:
     #: In the model's order: modules that hold weights or buffers, and the containers' own parameters.
     units: dict[str, nn.Module | Tensor]
     #: Modules that hold nothing, and run where their input is.
@@ -27,11 +27,11 @@ class Cut:
     containers: list[nn.Module]
 
 
-def cut_model(model: nn.Module, named: Iterable[str] = ()) -> Cut:
+def partition_model(model: nn.Module, named: Iterable[str] = ()) -> Partition:
     """`named` modules and parameters get units of their own."""
     blocks = find_blocks(model)
     opened = {name[:end] for name in (*blocks, *named) for end, letter in enumerate(name) if letter == "."}
-    total, cut, seen = _count(model), Cut({}, [], []), set()
+    total, cut, seen = _count(model), Partition({}, [], []), set()
 
     def visit(module: nn.Module, name: str) -> None:
         if module in seen:
@@ -61,7 +61,7 @@ def balance(
     model: nn.Module, capacities: Sequence[float], activations: Mapping[str, int], width: int = 0
 ) -> dict[str, int]:
     """Consecutive units for each device, so that the fullest is as empty as can be. `width`: bytes to a weight."""
-    cut, blocks = cut_model(model), find_blocks(model)
+    cut, blocks = partition_model(model), find_blocks(model)
     if len(blocks) == 1:
         raise CannotSplitError(
             f"{type(model).__name__} cannot be split: all its layers are one shared block, {next(iter(blocks))}, and "
@@ -99,7 +99,7 @@ def by_hand(model: nn.Module, placement: Mapping[str, int], devices: int) -> tup
             raise SettingError(
                 f"placement puts {name} on {device!r}; use a number from 0 to {devices - 1}, or add devices."
             )
-    cut, places, notes = cut_model(model, placement), dict[str, int](), []
+    cut, places, notes = partition_model(model, placement), dict[str, int](), []
     latest = 0
     for name, leader in _leaders(cut).items():
         key = unit_of(name, placement)
@@ -125,7 +125,7 @@ def _is_torchs(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.")
 
 
-def _leaders(cut: Cut) -> dict[str, str]:
+def _leaders(cut: Partition) -> dict[str, str]:
     """For each unit, the first of those that are joined to it by tied weights."""
     order = {name: number for number, name in enumerate(cut.units)}
     leaders, holders = dict[str, str](), dict[int, str]()

@@ -54,7 +54,7 @@ class SplitStrategy(ModelParallelStrategy):
 
     def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
         devices = self._choose_devices(model, options)
-        cut = stages.cut_model(model, options.placement or ())
+        cut = stages.partition_model(model, options.placement or ())
         placement.move_buffers(model, self.device, options.dtype)
         memory.count_as_on_device(model.buffers())
         for name, unit in cut.units.items():
@@ -73,7 +73,7 @@ class SplitStrategy(ModelParallelStrategy):
         for module in cut.floating:
             _Routed(module, self._router, None)
         for module in cut.containers:
-            _Entrance(module, self._router)
+            _EntryPoint(module, self._router)
         return {}
 
     def _choose_devices(self, model: nn.Module, options: PrepareOptions) -> dict[str, int]:
@@ -163,7 +163,7 @@ class _Routed(ForwardPatch):
         return self._router.enter("a split model", self._router.call, self._home, self.__wrapped__, args, kwargs)
 
 
-class _Entrance(ForwardPatch):
+class _EntryPoint(ForwardPatch):
     def __init__(self, module: nn.Module, router: Router) -> None:
         super().__init__(module)
         self._router = router

@@ -12,7 +12,7 @@ from potluck.utils.errors import PotluckError
 
 
 @dataclass
-class Gate:
+class BackwardGate:
     """Open only inside `run.backward`, which counts each loss once."""
 
     is_open: bool = False
@@ -26,7 +26,7 @@ class Route:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    gate: Gate
+    gate: BackwardGate
 
     def carry(self, value: Tensor | None) -> Tensor:
         if value is not None:
@@ -55,7 +55,7 @@ class Route:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device) if gradient is None else gradient
 
 
-class Crossing(torch.autograd.Function):
+class StageTransfer(torch.autograd.Function):
     """Gives this rank's copy, and a link. `links` are earlier ones.
 
     Each rank's graph holds only its own layers, so links chain the crossings together. Backward then reaches all of
