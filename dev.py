@@ -45,8 +45,8 @@ def environment(name: str, requirement: str) -> Path:
 
 
 def test_workers() -> int:
-    """Most tests start two or three processes of their own, and many also wait, as for a timeout."""
-    return min(max((os.cpu_count() or 2) // 2, 3), 8)
+    """Most tests start two or three processes of their own. More workers starve those that depend on timing."""
+    return min(max((os.cpu_count() or 2) // 2, 2), 8)
 
 
 def test_gpus(arguments: list[str]) -> None:
