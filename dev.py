@@ -4,6 +4,10 @@ python dev.py demo [--pool]          in .venv-demo
 python dev.py test [PYTEST ARGS]     in .venv-dev: all tests
 python dev.py test --quick           those in tests/quick, for every edit
 python dev.py test --gpu             the tests on real GPUs: in this Python if it has torch and pytest
+python dev.py test --oldest          with the lowest version of each library that pyproject.toml allows
+python dev.py test --colab           with the versions that Colab has
+python dev.py test --newest          with the latest release of each library
+python dev.py test --windows         on Linux, with Windows Python under Wine; --quick runs a short part
 python dev.py lint                   in .venv-dev: ruff on everything, import-linter and mypy on src
 
 The tests on XLA have a script of their own, tests/xla/run.sh.
@@ -12,6 +16,7 @@ The tests on XLA have a script of their own, tests/xla/run.sh.
 import hashlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +24,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 # Installed first and alone, so that no other requirement can bring in a different build.
 TORCH = "torch==2.13.0"
+COLAB = ["torch==2.11.*", "transformers==5.15.*", "accelerate==1.14.*", "keras==3.13.*"]
 
 
 def call(*command: object) -> None:
@@ -27,21 +33,62 @@ def call(*command: object) -> None:
         sys.exit(status)
 
 
-def environment(name: str, requirement: str) -> Path:
-    """The environment's Python. It is installed again only when the requirements change."""
+def environment(name: str, install, *inputs: object) -> Path:
+    """The environment's Python. `install` is called with it again only when the requirements change."""
     folder = ROOT / name
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp = folder / "requirements.sha256"
-    wanted = hashlib.sha256(f"{TORCH} {ROOT}".encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    wanted = hashlib.sha256(f"{TORCH} {ROOT} {inputs}".encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if not (python.exists() and stamp.is_file() and stamp.read_text() == wanted):
-        print(f"Installing PyTorch and Potluck into {name} ...", file=sys.stderr, flush=True)
-        call(sys.executable, "-m", "venv", folder)
-        # Most installed modules are never imported, and compiling them would double the time.
-        install = python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"
-        call(*install, TORCH)
-        call(*install, TORCH, "--editable", requirement)
+        print(f"Installing into {name} ...", file=sys.stderr, flush=True)
+        install(python)
         stamp.write_text(wanted)
     return python
+
+
+def pip_install(python: Path, *requirements: str) -> None:
+    if not python.exists():
+        call(sys.executable, "-m", "venv", python.parent.parent)
+    # Most installed modules are never imported, and compiling them would double the time.
+    call(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile", *requirements)
+
+
+def demo_environment() -> Path:
+    def install(python: Path) -> None:
+        pip_install(python, TORCH)
+        pip_install(python, TORCH, "--editable", ".")
+
+    return environment(".venv-demo", install)
+
+
+def dev_environment() -> Path:
+    def install(python: Path) -> None:
+        pip_install(python, TORCH, "uv")
+        call(python, "-m", "uv", "pip", "install", "--quiet", "--python", python, TORCH, "--editable", ".[dev]")
+
+    return environment(".venv-dev", install)
+
+
+def floors() -> list[str]:
+    import tomllib
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
+    declared = [line for lines in (project["dependencies"], *extras) for line in lines]
+    return sorted({line.replace(">=", "==") for line in declared if re.fullmatch(r"[\w-]+>=[\d.]+", line)})
+
+
+def test_versions(name: str, arguments: list[str]) -> None:
+    """The quick tier, and the tests marked `versions`. uv finds or fetches the Python."""
+    version, pins = {"oldest": ("3.11", floors()), "colab": ("3.13", COLAB), "newest": ("3.13", ["--upgrade"])}[name]
+
+    def install(python: Path) -> None:
+        uv = environment(".venv-tools", lambda tools: pip_install(tools, "uv")), "-m", "uv"
+        call(*uv, "venv", "--quiet", "--clear", "--python", version, python.parent.parent)
+        call(*uv, "pip", "install", "--quiet", "--python", python, *pins, "--editable", ".[test]")
+
+    python = environment(f".venv-{name}", install, version, pins)
+    call(python, "-m", "pytest", "-q", "-n", test_workers(), "-m", "versions", *arguments)
 
 
 def test_workers() -> int:
@@ -52,7 +99,7 @@ def test_workers() -> int:
 def test_gpus(arguments: list[str]) -> None:
     """A build of torch that sees the GPU is often installed by hand, so this Python's comes first."""
     needs = ("torch", "pytest", "xdist", "pytest_timeout", "hypothesis", "typer", "websockets", "cryptography")
-    python = sys.executable if all(map(importlib.util.find_spec, needs)) else environment(".venv-dev", ".[dev]")
+    python = sys.executable if all(map(importlib.util.find_spec, needs)) else dev_environment()
     if subprocess.call([python, "-c", "import sys, torch; sys.exit(not torch.accelerator.is_available())"]):
         sys.exit(f"The torch in {python} sees no GPU, so there is nothing to test. `potluck doctor` says why.")
     call(python, "-m", "pytest", "-q", "-n", test_workers(), "-m", "gpu", "tests/slow/hardware/test_gpu.py", *arguments)
@@ -63,14 +110,16 @@ def main() -> None:
         sys.exit(f"Potluck needs Python 3.11 or later, and this is {sys.version.split()[0]}. Use a newer one.")
     task, *arguments = sys.argv[1:] or [""]
     if task == "demo":
-        call(environment(".venv-demo", "."), "-m", "potluck", "demo", *arguments)
+        call(demo_environment(), "-m", "potluck", "demo", *arguments)
     elif task == "test" and "--gpu" in arguments:
         test_gpus([argument for argument in arguments if argument != "--gpu"])
+    elif task == "test" and (flag := next((a for a in arguments if a in ("--oldest", "--colab", "--newest")), None)):
+        test_versions(flag[2:], [argument for argument in arguments if argument != flag])
     elif task == "test":
         arguments = ["tests/quick" if argument == "--quick" else argument for argument in arguments]
-        call(environment(".venv-dev", ".[dev]"), "-m", "pytest", "-q", "-n", test_workers(), *arguments)
+        call(dev_environment(), "-m", "pytest", "-q", "-n", test_workers(), *arguments)
     elif task == "lint":
-        python = environment(".venv-dev", ".[dev]")
+        python = dev_environment()
         call(python, "-m", "ruff", "check", ".")
         call(python, "-m", "ruff", "format", "--check", ".")
         call(python.with_name("lint-imports"))
