@@ -67,7 +67,6 @@ class PreparedLoader(LoaderProxy):
         self._persists = persists
         self._slicer: streams.SlicingCollate | None = None
         self._ready_made = loader.batch_sampler is None
-        self._source = loader.sampler if self._ready_made else loader.batch_sampler
         self._has_seeded_workers = False
         changes: dict[str, Any] = {}
         if self._is_stream or self._ready_made:
@@ -123,7 +122,6 @@ class PreparedLoader(LoaderProxy):
             batches = self._open_stream(start)
         else:
             randomness.diverge_from_main(context.comm)
-            assert self._source is not None
             sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
             self._own_sampler.start = functools.partial(sampler_pass.start, self._ready_made)
             batches = self._with_shares(self._start_inner(), sampler_pass)

@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-#: The only collectives outside a named call are a loader's.
+#: Most collectives outside a named call are a loader's.
 _UNNAMED = "a loader's loop"
 
 name = _UNNAMED

@@ -95,7 +95,8 @@ class DDPStyleBackward:
             run_backward()
         else:
             totals, _ = self._reducer.backward_and_sync(run_backward, self._slot, samples, overlap)
-            self._put(totals)
+            self._reducer.registry.take_gradients()
+            self._reducer.registry.add_gradients(totals)
         self._multiply(1 / (self._unit * (self._ranks if self._reducer.method.global_gradients else 1)))
         if self.scale is not None and not all_finite(self._values()):
             self._overflowed = True
@@ -111,7 +112,3 @@ class DDPStyleBackward:
     def _multiply(self, factor: float) -> None:
         if factor != 1 and (values := self._values()):
             torch_compat.foreach_mul_(values, factor)
-
-    def _put(self, gradients: dict[int, Tensor]) -> None:
-        for key, gradient in gradients.items():
-            self._reducer.registry.parameters[key].grad = gradient

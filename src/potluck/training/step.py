@@ -128,8 +128,7 @@ class StepEngine:
             self._place_restored_gradients()
         elif self._alone and not self.can_hold and weight:
             loss.backward(retain_graph=retain_graph)
-            self.step += not self._counted
-            self.stepped = self._counted = True
+            self._conclude(overflowed=False)
             return
         if share is None and count is None and not self._alone:
             self._notes.once(
