@@ -20,6 +20,8 @@ from support.faults import Line
 from support.processes import free_port, posix_only, wait_until
 
 from potluck.distributed.pool.invite import Invite
+from potluck.launcher import tunnel
+from potluck.utils.errors import PotluckError
 
 SCRIPT = """
 import torch, potluck
@@ -133,15 +135,44 @@ def test_a_tunnel_from_a_stand_in(shell):
     assert "gave no address; it last said: ERR failed" in shell.potluck("host", "--cpu", "--tunnel", script).error()
     with Line(port) as line:
         body = f"""
-assert sys.argv[1:] == ["tunnel", "--no-autoupdate", "--url", "http://127.0.0.1:{port}"]
+assert sys.argv[1:3] == ["tunnel", "--config"] and open(sys.argv[3]).read().strip() == "{{}}"
+assert sys.argv[4:] == ["--no-autoupdate", "--protocol", "http2", "--url", "http://127.0.0.1:{port}"]
+assert "TUNNEL_BASTION" not in os.environ
 open("pid", "w").write(str(os.getpid()))
 print("INF Terms: https://terms.invalid/\\nINF |  http://127.0.0.1:{line.port}     |", file=sys.stderr, flush=True)
+time.sleep(1)
+open("connected", "w").close()
+print("2026-01-01T00:00:00Z INF Registered tunnel connection connIndex=0", file=sys.stderr, flush=True)
 time.sleep(300)"""
+        shell.env["TUNNEL_BASTION"] = "true"
         stand_in_for_cloudflared(shell, body)
         host, invite = shell.host("--tunnel", "--listen", f"127.0.0.1:{port}", script)
+        assert Path("connected").exists()
         shell.env["COLAB_RELEASE_TAG"] = "release"
         joiner = shell.join(invite, script).succeeds()
         assert host.succeeds().out.endswith("sum 1000000\n")
     assert len(line.seen) > 4_000_000
     assert not psutil.pid_exists(int(Path("pid").read_text()))
     assert (joiner.err.count("Colab, whose terms restrict"), host.err.count("Colab")) == (1, 0)
+
+
+@posix_only
+def test_a_tunnel_that_never_connects_gives_no_invite(shell, monkeypatch):
+    lines = "INF |  https://a-b.trycloudflare.com  |", "12:00 ERR Unable to establish connection", "12:00 INF Retrying"
+    stand_in_for_cloudflared(shell, f"print(*{lines}, sep='\\n', flush=True)\ntime.sleep(300)")
+    monkeypatch.setenv("PATH", shell.env["PATH"])
+    monkeypatch.setattr(tunnel, "_PATIENCE_SECONDS", 3)
+
+    async def open_one():
+        async with tunnel.open_tunnel("ws://127.0.0.1:9"):
+            pass
+
+    with pytest.raises(PotluckError, match=r"could not connect its tunnel; it said: 12:00 ERR Unable to establish"):
+        asyncio.run(open_one())
+
+
+def test_a_tunnel_on_windows_hears_no_ctrl_c(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        options = tunnel._out_of_ctrl_cs_reach()
+    assert options == {"creationflags": 0x200}
