@@ -118,7 +118,15 @@ def _open_default_group(info: ProcessInfo) -> StatusStore | None:
         _find_coordinator(info, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     # Gloo comes first, so that the ranks can compare devices before they commit to NCCL.
     store = dist.FileStore(info.store_file, info.world_size) if info.store_file else None
-    dist.init_process_group("gloo", store=store, rank=info.rank, world_size=info.world_size, timeout=_PATIENCE)
+    try:
+        dist.init_process_group("gloo", store=store, rank=info.rank, world_size=info.world_size, timeout=_PATIENCE)
+    except RuntimeError as error:
+        if "unsupported gloo device" not in str(error).lower():
+            raise
+        raise PotluckError(
+            f"torch {torch.__version__} cannot connect ranks here: this build's Gloo has no transport. On Windows that "
+            "came with 2.11, so install torch 2.11 or later from https://pytorch.org/get-started/locally/"
+        ) from None
     return None
 
 

@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from potluck.distributed.pool.packets import DATA, control
 from potluck.distributed.pool.paths import is_portable
 from potluck.launcher import pooled
 from potluck.launcher.shared_files import MOST_BYTES, MOST_FILES
+from potluck.utils import shell
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
@@ -96,12 +96,12 @@ async def read_listing(invite: Invite, patience: float) -> Listing:
 
 def ask_consent(listing: Listing, folder: Path, is_given: bool, in_a_cell: bool = False) -> None:
     lines = "".join(f"  {as_size(size):>10}  {name}\n" for name, size, _ in listing.files)
-    command = printable(shlex.join(["python", listing.script, *listing.arguments]), 100_000)
+    command = printable(shell.join("python", listing.script, *listing.arguments), 100_000)
     say(f"the host offers {len(listing.files)} file(s), {as_size(listing.size)} in all:\n{lines}to run as: {command}")
     if missing := [pin for name, pin in listing.packages.items() if _is_missing(name)]:
         raise PotluckError(
             f"the script needs packages that this machine lacks. If you trust them, run this and join again: "
-            f"{shlex.quote(sys.executable)} -m pip install {' '.join(missing)}"
+            f"{shell.join(sys.executable, '-m', 'pip', 'install', *missing)}"
         )
     for path in listing.withheld:
         say(printable(f"the host does not share {path}. If the script reads it, put a copy at {folder / path}."))

@@ -9,6 +9,7 @@ from potluck.launcher.endpoint import Endpoint
 from potluck.launcher.host import NO_FILES, Host
 from potluck.launcher.job import Job
 from potluck.launcher.shared_files import SharedFiles, list_shared_files
+from potluck.utils import shell
 from potluck.utils.errors import SettingError
 from potluck.utils.log import say
 
@@ -56,6 +57,6 @@ async def host_pool(job: Job, endpoint: Endpoint, machines: int, share_files: bo
         if job.is_from_a_cell:
             print(f'potluck.join("{invite}"{"" if shares_files else ", FUNCTION"})', flush=True)
         else:
-            print(f"potluck join {invite}{'' if shares_files else f' {job.script}'}", flush=True)
+            print(shell.join("potluck", "join", invite, *([] if shares_files else [job.script])), flush=True)
 
     await Host(job, machines, shared_files).run(endpoint, show_invite)

@@ -13,6 +13,7 @@ from potluck.config import settings
 from potluck.config.process_info import ProcessInfo
 from potluck.hardware.count import count_accelerators, count_cores
 from potluck.launcher.imports import outside_imports
+from potluck.utils import shell
 from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.log import say
 
@@ -145,7 +146,8 @@ def _require_script(script: str) -> None:
             raise PotluckError(f"leave out `{script}`: give the script alone, and Potluck starts Python itself.")
         raise PotluckError(f"the script {script} does not exist (looked in {path.absolute().parent}). Check its path.")
     if path.suffix == ".ipynb":
-        raise PotluckError(f"{script} is a notebook. Export it as a script: jupyter nbconvert --to script {script}")
+        export = shell.join("jupyter", "nbconvert", "--to", "script", script)
+        raise PotluckError(f"{script} is a notebook. Export it as a script: {export}")
 
 
 def _require_module(name: str) -> None:

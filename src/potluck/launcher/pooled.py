@@ -14,7 +14,7 @@ from potluck.utils.text import printable
 from potluck.utils.version import VERSION
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 5
+PROTOCOL = 6
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.
     ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),
@@ -40,7 +40,7 @@ def why_incompatible(theirs: dict[str, Any]) -> str | None:
         return "the two machines order a number's bytes differently, so their tensors do not mix. Use another machine."
     found = re.match(r"(\d{1,4})\.(\d{1,4})", str(theirs.get("torch")))
     if found and (int(found[1]), int(found[2])) < OLDEST_TORCH:
-        return f"the joiner has torch {printable(theirs['torch'], 20)}. Run pip install --upgrade 'torch>=2.9' there."
+        return f'the joiner has torch {printable(theirs["torch"], 20)}. Run pip install --upgrade "torch>=2.9" there.'
     return None
 
 

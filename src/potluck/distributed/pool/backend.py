@@ -37,6 +37,14 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+class _UnusedStore(dist.Store):
+    """torch demands a store, though a pool's ranks meet at their launchers. Windows builds have no `HashStore`."""
+
+
+# Kept here, since torch holds only its C++ half.
+_STORE = _UnusedStore()
+
+
 def join_process_group(info: ProcessInfo) -> Mailbox:
     assert info.pool_port is not None
     mailbox = Mailbox(info.pool_port, info.pool_token, info.rank)
@@ -47,7 +55,7 @@ def join_process_group(info: ProcessInfo) -> Mailbox:
         return PoolGroup(mailbox, options.group_rank, ranks, options.group_id, len(ranks) == info.world_size)
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
-    dist.init_process_group(NAME, store=dist.HashStore(), rank=info.rank, world_size=info.world_size)
+    dist.init_process_group(NAME, store=_STORE, rank=info.rank, world_size=info.world_size)
     return mailbox
 
 

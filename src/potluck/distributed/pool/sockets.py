@@ -1,7 +1,9 @@
 """WebSocket clients and servers, set up for bulk ciphertext."""
 
 import asyncio
+import ctypes
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,6 +23,13 @@ from potluck.utils.log import debug, library_logger
 HANDSHAKE_SECONDS = 10
 DIAL_ERRORS = (OSError, EOFError, WebSocketException)
 
+#: The common ones, for which Windows' own sentences are long and obscure.
+_WINDOWS_FAILURES = {
+    **dict.fromkeys((1225, 10061), "connection refused"),
+    10013: "permission denied, or the port is reserved",
+    10048: "address already in use",
+    10049: "cannot assign requested address",
+}
 _OPTIONS: dict[str, Any] = {
     "compression": None,
     "max_size": 2 * MAX_BODY,
@@ -53,7 +62,7 @@ async def dial(
         debug(f"dialling {address} failed: {cause}")
         raise
     except ImportError:
-        raise PotluckError("a SOCKS proxy needs a package: pip install 'python-socks[asyncio]'") from None
+        raise PotluckError('a SOCKS proxy needs a package: pip install "python-socks[asyncio]"') from None
 
 
 def _is_local(url: str) -> bool:
@@ -105,5 +114,9 @@ def describe_failure(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "no answer"
     if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower()
+        if sys.platform != "win32":
+            return os.strerror(error.errno).lower()
+        # There `os.strerror` knows none of Winsock's codes, and asyncio's own text adds the address.
+        code = error.winerror or error.errno
+        return _WINDOWS_FAILURES.get(code) or ctypes.FormatError(code).rstrip(".").lower()
     return str(error) or type(error).__name__

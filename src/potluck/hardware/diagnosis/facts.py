@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Literal
 
+from potluck.utils import shell
+
 Version = tuple[int, ...]
 _OTHER_MAKERS = re.compile(r"\b(AMD|Radeon|Instinct|Apple|Intel)\b", re.IGNORECASE)
 
@@ -83,23 +85,35 @@ class Facts:
 
     def pip(self, verb: str, *arguments: str) -> str:
         """For the interpreter that was examined."""
-        python = self.quoted(self.known.get("executable") or ("python" if self.os == "windows" else "python3"))
+        python = self.known.get("executable") or ("python" if self.os == "windows" else "python3")
         words = [f'"{word}"' if re.search(r"[*<>\[]", word) else word for word in arguments]
         if self.known.get("pip") is False:
-            return " ".join(["uv pip", verb, "--python", python, *words])
-        return " ".join([python, "-m pip", verb, *["-y"] * (verb == "uninstall"), *words])
-
-    def quoted(self, path: str) -> str:
-        """`~` stands for the home folder, whose name is kept out of reports."""
-        if self.os == "windows":
-            path = "%USERPROFILE%" + path[1:] if path.startswith("~") else path
-            return f'"{path}"' if re.search(r"[ %&()]", path) else path
-        return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
+            return " ".join(["uv pip", verb, "--python", self._quoted(python), *words])
+        return " ".join([self._as_program(python), "-m pip", verb, *["-y"] * (verb == "uninstall"), *words])
 
     def set_variable(self, name: str, value: str | None) -> str:
+        if self._in_powershell:
+            return f"$env:{name}=" + ("$null" if value is None else f'"{value}"')
         if self.os == "windows":
             return f"set {name}={value or ''}"
         return f"unset {name}" if value is None else f"export {name}={value}"
+
+    @property
+    def _in_powershell(self) -> bool:
+        """Variables are the one thing that it and cmd cannot spell alike."""
+        return self.os == "windows" and self.known.get("shell") in ("powershell", "pwsh")
+
+    def _quoted(self, path: str) -> str:
+        """`~` stands for the home folder, whose name is kept out of reports."""
+        if self.os != "windows":
+            return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
+        path = re.sub(r"^~", "%USERPROFILE%", path)
+        return shell.quote_for_windows(re.sub(r"%(USER\w+)%", r"${env:\1}", path) if self._in_powershell else path)
+
+    def _as_program(self, path: str) -> str:
+        if self.os == "windows" and not re.search(r"^~|%USER", path):
+            return shell.join(path, windows=True)
+        return "& " * self._in_powershell + self._quoted(path)
 
 
 def _gpu(entry: Mapping[str, Any]) -> Gpu:

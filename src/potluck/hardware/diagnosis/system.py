@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 #: Only these are reported, since others may hold secrets.
 VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -30,6 +32,10 @@ def system_facts() -> dict[str, Any]:
     if facts["os"] == "linux":
         facts["gpus"] += _amd_gpus()
         facts |= _linux_facts()
+    if facts["os"] == "windows":
+        with contextlib.suppress(psutil.Error):
+            names = (Path(parent.name()).stem.lower() for parent in psutil.Process().parents())
+            facts["shell"] = next((name for name in names if name in ("cmd", "powershell", "pwsh")), None)
     return facts
 
 
