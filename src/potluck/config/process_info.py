@@ -40,6 +40,8 @@ class ProcessInfo:
     #: How many times the pool has started its workers again, and where the host leaves its last step for that.
     generation: int = 0
     snapshot_dir: str | None = None
+    #: The ranks that the pool began with.
+    first_world_size: int | None = None
 
     @property
     def spans_machines(self) -> bool:

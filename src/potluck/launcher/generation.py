@@ -18,15 +18,18 @@ _NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in 
 
 
 class Generation:
-    def __init__(self, number: int, job: Job, members: list[Member], on_report: Callable[[str, int], None]) -> None:
-        self.number = number
+    def __init__(
+        self, previous: "Generation | None", job: Job, members: list[Member], on_report: Callable[[str, int], None]
+    ) -> None:
+        self.number: int = 0 if previous is None else previous.number + 1
         self.ranks: dict[Member, range] = {}
         self.world_size = job.ranks
         for member in members:
             self.ranks[member] = range(self.world_size, self.world_size + member.size)
             self.world_size += member.size
+        self.first_world_size: int = self.world_size if previous is None else previous.first_world_size
         #: Machines that have not trained in this pool yet. If the start fails, they are the likely cause.
-        self.newcomers = [member for member in members if number and not member.has_trained]
+        self.newcomers = [member for member in members if self.number and not member.has_trained]
         self.working = set(members)
         #: Rank 0 has made a step; and its loop could go on from a saved one.
         self.is_training = self.can_resume = False
@@ -49,6 +52,7 @@ class Generation:
             "world_size": self.world_size,
             "shares": self._shares(),
             "generation": self.number,
+            "first_world_size": self.first_world_size,
         }
         for member, ranks in self.ranks.items():
             member.send(

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import socket
 import sys
 import tempfile
@@ -63,10 +62,10 @@ class Host:
         return len(self._membership.members) + 1 >= self._machines
 
     async def _train(self, snapshot_dir: str) -> None:
-        for number in itertools.count():
+        while True:
             members = [member for member in self._membership.members if not member.is_idle]
-            self._generation = generation = Generation(number, self._job, members, self._on_report)
-            if number:
+            self._generation = generation = Generation(self._generation, self._job, members, self._on_report)
+            if generation.number:
                 devices = generation.world_size
                 say(f"starting the script again on {len(members) + 1} machine(s), with {devices} device(s).")
             with contextlib.closing(generation.switch):

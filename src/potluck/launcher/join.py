@@ -89,7 +89,7 @@ class _Joiner:
         """A failure is reported, and the host decides: it may be another machine's fault."""
         switch: Switch = order["switch"]
         job, generation, self._failure = self._job, order["generation"], None
-        assignment = {key: order[key] for key in ("world_size", "shares", "generation")}
+        assignment = {key: order[key] for key in ("world_size", "shares", "generation", "first_world_size")}
         command_line = {**settings.checked(order["command_line"]), **job.command_line}
         switch_address: dict[str, Any] = {
             "pool_port": await switch.open(),

@@ -1,6 +1,6 @@
 """The terms that all ranks of a run work under. Rank 0's settings hold for everyone; precision is per device."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -37,6 +37,8 @@ def resolve_across_ranks(
             notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
     if mine.checkpoint_dir and not main.checkpoint_dir:
         notes.once("checkpoint_dir is set aside: rank 0 writes the checkpoints, and it has none.")
+    if main.replicas and info.first_world_size and not info.first_world_size % main.replicas:
+        main = replace(main, replicas=_replicas_that_fit(main.replicas, info.first_world_size, comm.size, notes))
     requested = mine.precision or main.precision or "fp32"
     choice = PrecisionChoice("fp32") if requested == "fp32" else choose(requested, describe(device))
     choices = comm.all_gather_json("potluck.Run()'s precision", [requested, choice.precision, choice.note])
@@ -53,6 +55,15 @@ def resolve_across_ranks(
         mixed=any(asked != "fp32" for asked, _, _ in choices),
         scaled=any(running == "fp16" for _, running, _ in choices),
     )
+
+
+def _replicas_that_fit(asked: int, first_size: int, size: int, notes: Notes) -> int:
+    """In a pool whose members may have changed. A replica gets no fewer devices than at first, or it might not fit."""
+    width = first_size // asked
+    count = max((n for n in range(1, asked + 1) if size % n == 0 and size // n >= width), default=1)
+    if count != asked:
+        notes.once(f"the pool now has {size} device(s), so it trains {count} replica(s) in place of {asked}.")
+    return count
 
 
 def _choose_sync(requested: str | None, info: ProcessInfo, comm: Communicator, notes: Notes) -> str:

@@ -138,3 +138,18 @@ def test_a_split_pool_that_loses_a_machine_goes_back_to_its_checkpoint(shell):
     assert host.succeeds().err.count("potluck: split: ") == 2
     assert Path("size").read_text() == "2"
     assert_weights_are_plains()
+
+
+@posix_only
+def test_a_pool_of_two_replicas_that_loses_a_machine_goes_on_with_one(shell):
+    shell.env["POTLUCK_TEST_SILENCE"] = "3"
+    order(die_at=7)
+    options = "--strategy", "split", "--replicas", 2, "--machines", 3, "--no-progress", *SAVING
+    host, invite = shell.host(*options, TRAINEE)
+    dying = shell.join(invite, TRAINEE)
+    host.wait_for("2 of 3 machines")
+    staying = shell.join(invite, "--virtual", 2, TRAINEE)
+    dying.fails()
+    assert "now has 3 device(s), so it trains 1 replica(s) in place of 2" in host.succeeds().err
+    staying.succeeds()
+    assert_weights_are_plains()
