@@ -7,6 +7,7 @@ from potluck.distributed.pool.invite import check_url, split_address
 from potluck.launcher import pooled
 from potluck.launcher.endpoint import Endpoint
 from potluck.launcher.host import NO_FILES, Host
+from potluck.launcher.imports import keyword_strings
 from potluck.launcher.job import Job
 from potluck.launcher.shared_files import SharedFiles, list_shared_files
 from potluck.utils import shell
@@ -36,12 +37,11 @@ def plan_endpoint(
 
 
 async def host_pool(job: Job, endpoint: Endpoint, machines: int, share_files: bool) -> None:
-    checkpoints = job.command_line.get("checkpoint_dir") or read_file().get("checkpoint_dir")
-    shared_files = (
-        list_shared_files(job, [path for path in (endpoint.invite_file, checkpoints) if path])
-        if share_files
-        else NO_FILES
-    )
+    given = read_file() | job.command_line
+    logs = [*given.get("log_to", []), *keyword_strings(Path(job.script), "log_to")]
+    written = [given.get("checkpoint_dir"), *(log for log in logs if log.endswith(".jsonl"))]
+    private = [path for path in (endpoint.invite_file, *written) if path]
+    shared_files = list_shared_files(job, private) if share_files else NO_FILES
     pooled.mention_notebook_terms()
 
     def show_invite(invite: str) -> None:

@@ -1,4 +1,4 @@
-"""What a script imports, read from its source without running it."""
+"""What a script imports and passes, read from its source without running it."""
 
 import ast
 import functools
@@ -18,12 +18,23 @@ def outside_imports(script: Path, root: Path) -> set[str]:
     return imported
 
 
+def keyword_strings(script: Path, keyword: str) -> list[str]:
+    """The strings that are written out in arguments of that name."""
+    arguments = (node for node in ast.walk(_parsed(script)) if isinstance(node, ast.keyword) and node.arg == keyword)
+    constants = (node.value for argument in arguments for node in ast.walk(argument) if isinstance(node, ast.Constant))
+    return [value for value in constants if isinstance(value, str)]
+
+
+def _parsed(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        return ast.Module([], [])
+
+
 def _imports_of(path: Path) -> set[str]:
     """Those at the top level. One under `try`, `if` or `def` may never be needed."""
-    try:
-        statements = ast.parse(path.read_bytes()).body
-    except (SyntaxError, ValueError, OSError):
-        return set()
+    statements = _parsed(path).body
     names = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
     for node in statements:
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:

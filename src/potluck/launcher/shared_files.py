@@ -13,6 +13,7 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from potluck.config.checkpoint_files import STATE, TENSORS
 from potluck.distributed.pool.channel import Channel
 from potluck.distributed.pool.link import LinkLostError
 from potluck.distributed.pool.packets import DATA, MAX_BODY, Packet, ProtocolError, control
@@ -25,8 +26,9 @@ from potluck.utils.units import as_size
 
 MOST_FILES, MOST_BYTES = 2000, 200 << 20
 _NEVER_WANTED = ("__pycache__", "node_modules")
+_TENSORBOARD_LOG = "events.out.tfevents."
 _BRING_YOUR_OWN = "Joiners need their own copy: potluck join INVITE SCRIPT [ARGS]"
-_BatchingRules = list[tuple[Path, GitIgnoreSpec]]
+_IgnoreRules = list[tuple[Path, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def list_shared_files(job: Job, private: Sequence[str | Path]) -> SharedFiles | 
     return SharedFiles(root, {**listing, "withheld": withheld, "packages": _packages(script, root)})
 
 
-def _walk(folder: Path, rules: _BatchingRules, private: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, rules: _IgnoreRules, private: set[Path]) -> Iterator[Path]:
     rules = rules + _rules_in(folder)
     with contextlib.suppress(OSError):
         for path in sorted(folder.iterdir()):
@@ -103,17 +105,22 @@ def _walk(folder: Path, rules: _BatchingRules, private: set[Path]) -> Iterator[P
                 continue
             if _is_hidden_on_windows(path) or _is_ignored(path, is_folder, rules):
                 continue
-            if is_folder and not any((path / sign).exists() for sign in ("pyvenv.cfg", "conda-meta")):
+            if is_folder and not _is_environment_or_checkpoint(path):
                 yield from _walk(path, rules, private)
-            elif path.is_file() and os.access(path, os.R_OK):
+            elif path.is_file() and os.access(path, os.R_OK) and not path.name.startswith(_TENSORBOARD_LOG):
                 yield path
+
+
+def _is_environment_or_checkpoint(folder: Path) -> bool:
+    signs = ("pyvenv.cfg",), ("conda-meta",), (STATE, TENSORS)
+    return any(all((folder / name).exists() for name in names) for names in signs)
 
 
 def _is_hidden_on_windows(path: Path) -> bool:
     return bool(getattr(path.lstat(), "st_file_attributes", 0) & 2)
 
 
-def _rules_in(folder: Path) -> _BatchingRules:
+def _rules_in(folder: Path) -> _IgnoreRules:
     try:
         lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError:
@@ -127,12 +134,12 @@ def _rules_in(folder: Path) -> _BatchingRules:
     return [(folder, GitIgnoreSpec.from_lines(rules))]
 
 
-def _rules_above(root: Path) -> _BatchingRules:
+def _rules_above(root: Path) -> _IgnoreRules:
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     return [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in _rules_in(folder)]
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: _BatchingRules) -> bool:
+def _is_ignored(path: Path, is_folder: bool, rules: _IgnoreRules) -> bool:
     verdicts = (spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder) for base, spec in reversed(rules))
     return next((verdict.include for verdict in verdicts if verdict.include is not None), False)
 

@@ -154,3 +154,14 @@ def test_no_portable_path_leaves_its_folder(name):
 
     for system, folder in ((posixpath, "/in/"), (ntpath, "C:\\in\\")):
         assert not is_portable(name) or system.normpath(system.join(folder, name)).startswith(folder)
+
+
+def test_checkpoints_and_logs_that_the_script_names_stay_home(shell, elsewhere):
+    source = "import potluck\npotluck.Run(checkpoint_dir='ckpt', log_to=['log.jsonl', 'tensorboard']).save('best')"
+    write({"train.py": source, "data.jsonl": '{"step": 1}', "flagged.jsonl": ""})
+    shell.python("train.py").succeeds()
+    shutil.copytree("best", "ckpt", dirs_exist_ok=True)
+    assert Path("log.jsonl").exists() and files_in(Path("runs")) and files_in(Path("ckpt"))
+    _, invite = shell.host("--log-to", "flagged.jsonl", "train.py")
+    listed = [line.split()[-1] for line in elsewhere.join(invite).fails().err.splitlines() if line.startswith("  ")]
+    assert listed == ["data.jsonl", "train.py"]

@@ -14,13 +14,13 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from potluck.config.checkpoint_files import MANIFEST, STATE, TENSORS
 from potluck.utils import atomic
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
 
 FORMAT = 1
-MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.safetensors"
 _NAME = re.compile(r"(\d{6,})-step\d+")
 _SCRAP = ".potluck-scrap-"
 
