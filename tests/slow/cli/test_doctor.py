@@ -48,6 +48,7 @@ def test_a_healthy_machine_and_a_script(shell):
     examined = shell.potluck("doctor", "--json", "--timeout", 100, script)
     facts, findings = report_of(examined, 1)
     assert facts["torch"]["version"] == torch.__version__
+    assert "tensorflow" not in facts and "keras" in facts["packages"]
     tried = {check["test"] for check in facts["checks"] if "error" not in check}
     assert {"kernel", "all-reduce", "fp16 product", "bf16 convolution"} <= tried
     assert [code for code in findings if code.startswith("script")] == ["script-renamed-argument"]
@@ -64,7 +65,6 @@ def test_a_healthy_machine_and_a_script(shell):
         (None, "torch-missing", "finds nothing"),
         ("raise OSError('libcudnn.so.9: cannot open shared object file')", "torch-broken", "libcudnn.so.9"),
         ("print('{noise'); import ctypes; ctypes.string_at(0)", "torch-crashes", "import torch: .*SIGSEGV"),
-        ("import time; time.sleep(500)", "torch-hangs", "import torch: no answer in 5 s"),
     ],
 )
 def test_another_environment_whose_torch_is(shell, source, code, evidence):
@@ -79,6 +79,20 @@ def test_another_environment_whose_torch_is(shell, source, code, evidence):
     assert "other env/bin/python' torch" in findings[code]["commands"][-1]
     assert set(Path("other env").rglob("*")) == before
     mine = str(shell.folder / "other env")
+    assert not [p for p in psutil.process_iter(["cmdline"]) if mine in " ".join(p.info["cmdline"] or [])]
+
+
+@posix_only
+def test_a_slow_import_is_not_called_broken(shell):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
+    for name in ("torch", "tensorflow"):
+        (next(Path("env").glob("lib/*/site-packages")) / f"{name}.py").write_text("import time; time.sleep(500)")
+    _, findings = report_of(shell.potluck("doctor", "--json", "--python", "env", "--timeout", 5), 0)
+    assert findings["torch-hangs"]["evidence"] == "import torch: no answer in 5 s"
+    for finding in (findings["torch-hangs"], findings["tensorflow-hangs"]):
+        assert "slow" in finding["cause"] and "--timeout" in finding["fix"]
+        assert (finding["severity"], finding["commands"]) == ("warning", [])
+    mine = str(shell.folder / "env")
     assert not [p for p in psutil.process_iter(["cmdline"]) if mine in " ".join(p.info["cmdline"] or [])]
 
 

@@ -21,6 +21,12 @@ from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
 
 _QUIET_SECONDS = 8
+#: Each is probed for a script only if that imports one of these names.
+_OTHER_FRAMEWORKS = {
+    "tensorflow": ("tensorflow", "keras", "tf_keras"),
+    "jax": ("jax", "flax", "keras"),
+    "torch_xla": ("torch_xla", "potluck"),
+}
 #: These keep a probe from writing caches, and from claiming a GPU's whole memory.
 _GENTLY = {
     **{"PYTHONDONTWRITEBYTECODE": "1", "CUDA_CACHE_DISABLE": "1", "MIOPEN_DISABLE_CACHE": "1"},
@@ -28,13 +34,14 @@ _GENTLY = {
 }
 
 
-def collect(python: str | None, patience: float, with_trainer: bool = False) -> dict[str, Any]:
-    """`patience`: the seconds that any one step of a probe may take."""
+def collect(python: str | None, patience: float, imports: set[str] | None = None) -> dict[str, Any]:
+    """`patience`: the seconds that any one step of a probe may take. `imports`: a script's, if there is one."""
+    others = [name for name, users in _OTHER_FRAMEWORKS.items() if imports is None or imports.intersection(users)]
     executable = _find_python(python)
     with tempfile.TemporaryDirectory(prefix="potluck-doctor-", ignore_cleanup_errors=True) as folder:
-        jobs = {name: [name] for name in ("python", "torch", "tensorflow", "jax", "torch_xla")}
+        jobs = {name: [name] for name in ("python", "torch", *others)}
         jobs |= {f"rank {rank}": ["all_reduce", rank, os.path.join(folder, "store")] for rank in "01"}
-        jobs |= {"trainer": ["training_arguments"]} if with_trainer else {}
+        jobs |= {"trainer": ["training_arguments"]} if imports is not None else {}
         with contextlib.ExitStack() as running:
             probes = {
                 name: running.enter_context(_Probe(executable, Path(folder), name, job)) for name, job in jobs.items()
@@ -43,6 +50,8 @@ def collect(python: str | None, patience: float, with_trainer: bool = False) -> 
             while [each for each in probes.values() if each.is_running(patience)]:
                 time.sleep(0.05)
     if "python" not in probes["python"].known:
+        if probes["python"].known.get("failure") == "hang":
+            raise PotluckError(f"{executable} did not start in {patience:g} s. Pass a longer --timeout.")
         reason = probes["python"].last_words
         raise PotluckError(f"{executable} did not run as Python 3.8 or later ({reason}). Give --python such a one.")
     return facts | _assembled(probes, facts)
@@ -50,8 +59,8 @@ def collect(python: str | None, patience: float, with_trainer: bool = False) -> 
 
 def _assembled(probes: dict[str, "_Probe"], system: dict[str, Any]) -> dict[str, Any]:
     facts = dict(probes["python"].known)
-    for name in ("torch", "tensorflow", "jax", "torch_xla"):
-        if probes[name].known.pop("installed", False):
+    for name in ("torch", *_OTHER_FRAMEWORKS):
+        if name in probes and probes[name].known.pop("installed", False):
             facts[name] = probes[name].known
     if "gpus" in facts.get("tensorflow", {}):
         facts["tensorflow_gpus"] = facts["tensorflow"].pop("gpus")
@@ -127,7 +136,7 @@ class _Probe:
     def _fail(self, how: str, what: str) -> None:
         self._is_over = True
         if isinstance(self._doing, dict):
-            self.checks.append({**self._doing, "error": what})
+            self.checks.append({**self._doing, "failure": how, "error": what})
         else:
             self.known |= {"failure": how, "error": f"{self._doing}: {what}"}
 

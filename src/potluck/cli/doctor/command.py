@@ -8,7 +8,7 @@ from potluck.cli.doctor.collect import collect
 from potluck.cli.doctor.privacy import scrubbed
 from potluck.cli.doctor.report import as_text
 from potluck.cli.doctor.saved import read_facts
-from potluck.cli.doctor.script import examine, read_script
+from potluck.cli.doctor.script import examine, imported_names, read_script
 from potluck.hardware.diagnosis.facts import Facts
 from potluck.hardware.diagnosis.rules import by_severity, diagnose
 from potluck.utils.errors import SettingError
@@ -30,7 +30,8 @@ def doctor(
     if facts is not None and python is not None:
         raise SettingError("--facts describes a machine already, so leave out --python.")
     tree = None if script is None else read_script(script)
-    machines = [(None, collect(python, timeout, tree is not None))] if facts is None else read_facts(facts)
+    imports = None if tree is None else imported_names(tree)
+    machines = [(None, collect(python, timeout, imports))] if facts is None else read_facts(facts)
     is_broken = False
     for name, found in machines:
         known = scrubbed(found)

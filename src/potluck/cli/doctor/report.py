@@ -30,7 +30,9 @@ def as_text(known: Mapping[str, Any], findings: list[dict[str, Any]]) -> str:
         # Never wrapped, so that they can be pasted.
         lines += [" " * _LABEL + printable(command) for command in finding["commands"]]
     errors = sum(finding["severity"] == "error" for finding in findings)
-    return "\n".join([*lines, "", f"{errors} thing(s) to mend." if errors else "Nothing is broken."])
+    is_partial = any(finding["code"].endswith("-hangs") for finding in findings)
+    verdict = "Not everything could be examined." if is_partial else "Nothing is broken."
+    return "\n".join([*lines, "", f"{errors} thing(s) to mend." if errors else verdict])
 
 
 def _summary(facts: Facts) -> Iterator[tuple[str, str]]:

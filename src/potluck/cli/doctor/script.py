@@ -31,6 +31,13 @@ def read_script(path: str) -> ast.AST:
         raise PotluckError(f"{path} is not a Python script or notebook that can be read: {error}. Mend it.") from None
 
 
+def imported_names(tree: ast.AST) -> set[str]:
+    """Every part of every name in an import, so `potluck.keras` gives both."""
+    aliases = [node.name for node in ast.walk(tree) if isinstance(node, ast.alias)]
+    modules = [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    return {part for name in aliases + modules for part in name.split(".")}
+
+
 def examine(tree: ast.AST, path: str, facts: Facts) -> Iterator[Finding]:
     for node in sorted(ast.walk(tree), key=lambda node: getattr(node, "lineno", 0)):
         if (value := _visible_devices_set_by(node)) is not None:

@@ -62,11 +62,17 @@ def failed_checks(facts: Facts) -> Iterator[Finding]:
     failures: dict[str, list[str]] = {}
     for check in facts.known.get("checks") or []:
         if check.get("error"):
-            kind = str(check.get("test")).split()[0]
+            # Between GPUs, silence is itself the usual fault.
+            is_slow = check.get("failure") == "hang" and check.get("device") != "nccl"
+            kind = "slow" if is_slow else str(check.get("test")).split()[0]
             failures.setdefault(kind, []).append(f"{check.get('test')} on {check.get('device')}: {check['error']}")
     for kind, lines in failures.items():
         evidence = "; ".join(lines[:2])
-        if kind == "copy":
+        if kind == "slow":
+            cause = "A trial was too slow to finish. The machine may only be busy."
+            fix = "Run doctor again with a longer --timeout. If minutes are not enough, a driver is stuck: restart."
+            yield Finding("trial-hangs", "warning", evidence, cause, fix)
+        elif kind == "copy":
             cause = "A direct copy between two GPUs gives wrong values, which would corrupt training in silence."
             fix = "Update the driver, and turn IOMMU and ACS off in the BIOS. Until then, keep NCCL from such copies."
             yield Finding(

@@ -1,7 +1,8 @@
 """Frameworks that are missing or broken, and packages that do not go together."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from potluck.hardware.diagnosis.builds import INDEX, install_commands, reinstall
 from potluck.hardware.diagnosis.facts import Facts, Finding, Version, spelt, tables, version
@@ -21,20 +22,21 @@ def torch_state(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             "torch-missing", "info" if has_other else "error", "import torch finds nothing", cause, fix, commands
         )
+    elif facts.torch.get("failure") == "hang":
+        yield _timed_out("torch-hangs", "PyTorch", facts.torch)
     elif error := facts.torch.get("error"):
-        how = facts.torch.get("failure", "error")
-        code, cause = {
-            "hang": ("torch-hangs", "PyTorch did not answer in time. A stuck GPU driver or network disk can do that."),
-            "crash": ("torch-crashes", "PyTorch killed its process: it is damaged, or built for another CPU."),
-        }.get(how, ("torch-broken", "PyTorch is installed, but fails to load."))
-        first = (
-            "On a slow disk, pass a longer --timeout. Else restart, or reinstall it."
-            if how == "hang"
-            else "Reinstall it."
-        )
+        code, cause, first = "torch-broken", "PyTorch is installed, but fails to load.", "Reinstall it."
+        if facts.torch.get("failure") == "crash":
+            code, cause = "torch-crashes", "PyTorch killed its process: it is damaged, or built for another CPU."
         if facts.os == "windows" and re.search(r"DLL|WinError 1(26|114)", str(error)):
             first = "Install Microsoft's Visual C++ Redistributable, or else reinstall PyTorch."
         yield Finding(code, "error", str(error), cause, f"{first} {fix}" if facts.nvidia else first, commands)
+
+
+def _timed_out(code: str, name: str, probed: Mapping[str, Any]) -> Finding:
+    cause = f"{name} was too slow to examine. The machine may only be busy, or its disk slow."
+    fix = "Run doctor again with a longer --timeout. If minutes are not enough, a driver or disk is stuck: restart."
+    return Finding(code, "warning", str(probed.get("error")), cause, fix)
 
 
 def mismatches(facts: Facts) -> Iterator[Finding]:
@@ -123,7 +125,10 @@ def _conda(cuda: object, cudnn: object) -> str:
 def other_frameworks(facts: Facts) -> Iterator[Finding]:
     flavour = next((name for name in (*_TENSORFLOWS, "tensorflow-cpu") if name in facts.packages), "tensorflow")
     for key, package in (("tensorflow", flavour), ("jax", "jax"), ("torch_xla", "torch-xla")):
-        if error := (facts.known.get(key) or {}).get("error"):
+        probed = facts.known.get(key) or {}
+        if probed.get("failure") == "hang":
+            yield _timed_out(f"{key.replace('_', '-')}-hangs", package, probed)
+        elif error := probed.get("error"):
             pin = f"=={facts.packages[package]}" if package in facts.packages else ""
             commands = (facts.pip("install", "--force-reinstall", package + pin),)
             cause, fix = (
