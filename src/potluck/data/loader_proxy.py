@@ -34,7 +34,7 @@ class LoaderProxy(DataLoader[Any]):
         # No `super().__init__`: this is a DataLoader only so that libraries which check the type accept it.
         self._plain = loader
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._own_sampler = DistributedBatchSampler(self._source)
 
     def __getattr__(self, name: str) -> Any:

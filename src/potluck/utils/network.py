@@ -1,11 +1,10 @@
 """Which of this machine's network interfaces Gloo should use.
 
 Left alone, it takes the one that the host name resolves to, which is often loopback on a cluster node and may be a
-public one on a laptop.
+public one on a laptop. On Windows, that also makes the firewall ask for permission.
 """
 
 import socket
-import sys
 
 import psutil
 
@@ -13,12 +12,10 @@ GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def interface_with(address: str) -> str | None:
-    # Gloo on Windows does not know interfaces by these names.
-    if sys.platform == "win32":
-        return None
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
-            return name
+            # On Windows, Gloo reads the variable in the system's code page, and compares it with UTF-8.
+            return name if name.isascii() and "," not in name else None
     return None
 
 

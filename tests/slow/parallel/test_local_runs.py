@@ -251,7 +251,7 @@ def test_a_step_makes_few_copies_between_the_device_and_the_cpu(shell, sync, mos
         run, counts = potluck.Run(sync="{sync}"), []
         model = nn.Sequential(nn.Linear(4, 128), *[nn.Linear(128, 128) for _ in range(12)], nn.Linear(128, 2))
         def loss_of(model, batch):
-            counts.append(fake_device.copies[0])
+            counts.append(len(fake_device.copies))
             return squared_error(model, batch)
         fit(run, model, batches(8 * 24, 8), loss_of, 1)
         run.print((counts[-1] - counts[3]) / 20)

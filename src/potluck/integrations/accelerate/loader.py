@@ -86,7 +86,6 @@ class AccelerateLoader(LoaderProxy):
         batches = samplers.batches_of(loader)
         #: Each of the data set's items is a whole batch.
         self.is_ready_made = batches is None
-        self._source = loader.sampler if batches is None else batches
         if options.use_seedable_sampler and not self._is_stream:
             self._source = samplers.made_seedable(self._source, options.data_seed, runtime.process)
         self._generator: torch.Generator | None = None
