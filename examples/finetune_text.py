@@ -113,6 +113,15 @@ def make_optimizer(model: Any, lr: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=1e-6, fused=True)
 
 
+def with_ready_mask(batch: Any, model: Any) -> Any:
+    """transformers looks into a plain mask for padding, and so waits for the GPU. These take one of 0 and -inf."""
+    if model.config.model_type not in ("albert", "bert", "distilbert", "roberta") or getattr(
+        model.config, "is_decoder", False
+    ):
+        return batch
+    return {**batch, "attention_mask": batch["attention_mask"][:, None, None, :].log()}
+
+
 def train(run: potluck.Run, model: Any, loader: DataLoader, lr: float, epochs: int) -> None:
     optimizer = make_optimizer(model, lr)
     steps = epochs * math.ceil(len(loader) / run.accumulate)
@@ -121,7 +130,7 @@ def train(run: potluck.Run, model: Any, loader: DataLoader, lr: float, epochs: i
     model.train()
     for _ in run.epochs(epochs):
         for batch in loader:
-            loss = model(**batch).loss
+            loss = model(**with_ready_mask(batch, model)).loss
             run.backward(loss)
             run.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

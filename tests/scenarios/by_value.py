@@ -1,6 +1,8 @@
 """Each of these asserts the right values itself, and returns what all ranks must agree on."""
 
+import contextlib
 import copy
+import io
 
 import pytest
 import torch
@@ -291,3 +293,32 @@ def frozen_weights_do_not_travel(Run):
         fit(run, model, batches(16, 8), lambda model, batch: squared_error(model[0], batch))
         # Less than the frozen layer in four bits.
         assert run._comm.stats.sent < 200_000
+
+
+def a_mean_after_the_loop_is_that_of_its_last_batch(Run):
+    for size, expected in ((7, 5.0), (5, 4.0)):
+        run, weight = Run(), nn.Parameter(torch.ones(()))
+        _, loader = run.prepare(torch.optim.SGD([weight]), DataLoader(torch.arange(float(size)), 4))
+        total = count = 0
+        for x in loader:
+            run.backward(loss := (weight * x).mean())
+            own = run._runtime.loop_tracker.share.size
+            total, count = total + own * loss.item(), count + own
+        with contextlib.redirect_stderr(said := io.StringIO()):
+            means = [float(run.mean(loss)), run.mean(loss.item()), float(run.mean(loss, count=len(x)))]
+            assert means == pytest.approx([expected] * 3)
+            assert run.mean(total / max(count, 1), count=count) == pytest.approx((size - 1) / 2)
+            assert run.mean(3) == pytest.approx(3)
+            assert said.getvalue() == ""
+            run.mean(total / max(count, 1) + 0.5)
+        if size == 5 and run.is_main:
+            assert ("pass count=" in said.getvalue()) == (run.world_size > 1 and count < size)
+
+
+def other_ranks_get_a_new_seed_for_each_pass(Run):
+    run, seeds = Run(), set()
+    loader = run.prepare(DataLoader(range(4), 4, shuffle=True, generator=torch.Generator().manual_seed(0)))
+    for _ in run.epochs(3):
+        for _ in range(2):
+            seeds.update(torch.initial_seed() for _ in loader)
+    assert len(seeds) == (6 if run.rank else 1)

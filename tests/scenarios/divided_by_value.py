@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import itertools
 import os
 import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from support.peak import peak_of
@@ -20,6 +22,14 @@ from scenarios.parts import batches, fit, sgd
 
 def is_split(kind):
     return kind.keywords["strategy"] == "split"
+
+
+def only_under(strategy):
+    def mark(scenario):
+        scenario.strategy = strategy
+        return scenario
+
+    return mark
 
 
 def values_held(model):
@@ -51,9 +61,8 @@ def an_overflow_in_one_part_skips_the_step_everywhere(Run):
     torch.testing.assert_close(run.state_dict(model), before, atol=0, rtol=0)
 
 
+@only_under("shard")
 def autocast_keeps_no_whole_weights_of_a_sharded_model(Run):
-    if is_split(Run):
-        return
     model, results = nn.Sequential(*(nn.Linear(64, 64) for _ in range(16))).float(), []
     for run, twin in [
         (Run(precision="bf16", strategy="replicate"), copy.deepcopy(model)),
@@ -115,6 +124,7 @@ def albert_shards_but_does_not_split(Run):
     torch.testing.assert_close(*weights, atol=1e-12, rtol=0)
 
 
+@only_under("split")
 def placement_by_hand(Run):
     class Net(nn.Module):
         def __init__(self):
@@ -124,8 +134,6 @@ def placement_by_hand(Run):
         def forward(self, x):
             return self.out(self.conv2(self.conv1(x[:, None]).relu()).flatten(1))
 
-    if not is_split(Run):
-        return
     run, model = Run(strategy=None), Net()
     expected = fit(Plain(), copy.deepcopy(model), batches(9, 4))
     with pytest.raises(PotluckError, match="Did you mean conv2"):
@@ -138,14 +146,13 @@ def placement_by_hand(Run):
     torch.testing.assert_close(dict(fit(run, model, batches(9, 4))), dict(expected), atol=1e-12, rtol=0)
 
 
+@only_under("split")
 def dropout_and_unseeded_augmentation(Run):
     """A replica's ranks get one batch, and a lone replica draws the plain script's dropout."""
 
     def noisy(rows):
         return torch.tensor([[random.SystemRandom().random()] for _ in rows])
 
-    if not is_split(Run):
-        return
     run = Run()
     for x in run.prepare(DataLoader(range(6), 4, collate_fn=noisy)):
         assert x[0, 0].item() in run.gather(x)[:, 0].tolist()
@@ -158,9 +165,8 @@ def dropout_and_unseeded_augmentation(Run):
         torch.testing.assert_close(*results, atol=1e-12, rtol=0)
 
 
+@only_under("split")
 def only_hidden_states_cross_a_split(Run):
-    if not is_split(Run):
-        return
     run, model = Run(), llama(4100)
     run.prepare(model, placement={"model.embed_tokens": 0, "model.layers.2": 1})
     ids, before = torch.ones(2, 50, dtype=torch.long), run._comm.stats.sent
@@ -187,3 +193,52 @@ def devices_of_different_precisions(Run):
     model = llama(4100).float()
     expected = language_model(Plain(), copy.deepcopy(model))[0]
     torch.testing.assert_close(dict(language_model(run, model)[0]), dict(expected), atol=2e-3, rtol=0)
+
+
+@only_under("shard")
+def ranks_that_use_different_weights_of_one_block(Run):
+    class Either(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.neither = (nn.Parameter(torch.ones(2)) for _ in range(3))
+
+        def forward(self, rank):
+            return 10 * self.second.sum() if rank % 2 else self.first.sum()
+
+    for is_older in (False, True):
+        with pytest.MonkeyPatch.context() as patch:
+            if is_older:
+                # As before torch 2.13.
+                patch.delattr("torch.distributed.fsdp.FSDPModule.set_reduce_scatter_unused_params", raising=False)
+            run = Run()
+            model = run.prepare(Either())
+        optimizer = run.prepare(torch.optim.SGD(model.parameters(), lr=1, weight_decay=1))
+        run.backward(model(run.rank), count=1)
+        optimizer.step()
+        weights = {name: weight.tolist() for name, weight in run.state_dict(model).items()}
+        assert weights == {"first": [-0.5, -0.5], "second": [-5, -5], "neither": [1, 1]}, weights
+
+
+@only_under("shard")
+def optimizers_with_foreach_and_fused_kernels(Run):
+    for kind, flag, has_loose in itertools.product(("SGD", "AdamW"), ("foreach", "fused"), (False, True)):
+        results = []
+        for run in (Run(), Plain()):
+            torch.manual_seed(0)
+            model, loose = mlp(), nn.Parameter(torch.ones(2))
+            optimizer = getattr(torch.optim, kind)([*model.parameters(), *[loose] * has_loose], lr=0.1, **{flag: True})
+
+            def loss_of(model, batch, loose=loose, has_loose=has_loose):
+                return ((model(batch[0]) - batch[1]) * (loose if has_loose else 1)).square().mean()
+
+            results.append([dict(fit(run, model, batches(8, 4), loss_of, 1, optimizer)), loose.detach().cpu()])
+        torch.testing.assert_close(*results, atol=1e-12, rtol=0)
+
+
+def weights_that_differ_in_the_middle_of_a_large_array(Run):
+    run, model, values = Run(), nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), np.zeros((2, 512, 512))
+    values[:, 256:258, 0] = run.rank
+    for layer, weight in zip(model, values, strict=True):
+        layer.weight = nn.Parameter(torch.from_numpy(weight))
+    weights = run.state_dict(run.prepare(model))
+    assert not weights["0.weight"].any() and not weights["1.weight"].any()

@@ -28,6 +28,10 @@ DIVIDING = scenarios_in(dividing) | scenarios_in(divided_by_value)
 NOT_ON_THE_FAKE_DEVICE = {"sparse_embedding", "compiled_before_and_after_prepare"}
 
 
+def applies(name, strategy):
+    return getattr(DIVIDING[name], "strategy", strategy) == strategy
+
+
 def is_played(name, device, ranks):
     if name == "resume_with_other_kinds_of_data":
         # A third of all the time, and neither a device nor a fourth rank brings anything new to it.
@@ -60,7 +64,7 @@ def main(device, strategies="", replicas="1", *names):
     plays = [(name, name, potluck.Run) for name in SCENARIOS if not strategies]
     for strategy in filter(None, strategies.split(",")):
         Run = functools.partial(potluck.Run, strategy=strategy, replicas=int(replicas), sync="exact", progress=False)
-        plays += [(f"{strategy} {name}", name, Run) for name in names or DIVIDING]
+        plays += [(f"{strategy} {name}", name, Run) for name in names or DIVIDING if applies(name, strategy)]
     for key, name, Run in plays:
         if not is_played(name, device, run.world_size):
             continue

@@ -236,6 +236,7 @@ def install(float64=True, direct=None):
     ):
         kinds.append(OnFake)
     _install_pinned_memory()
+    torch.accelerator.empty_cache = lambda: None
     if direct is not None:
         fake_collectives.install(NAME, direct)
 

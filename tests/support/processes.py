@@ -18,11 +18,14 @@ import pytest
 from fork_client import FOLDER, LIBRARIES
 from fork_server import PRELOADED
 
+from support import fake_device
+
 TESTS = Path(__file__).parent.parent
 EXAMPLES = TESTS.parent / "examples"
 
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+needs_fake_device = pytest.mark.skipif(not fake_device.IS_POSSIBLE, reason="the fake device needs a later torch")
 
 
 def environment(hides_gpus=True):

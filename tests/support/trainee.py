@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader
 EPOCHS, SAMPLES = 3, 29
 
 
-def train(run, after_step=lambda numbers: None, epochs=EPOCHS, after_backward=lambda: None):
+def train(run, after_step=lambda numbers: None, epochs=EPOCHS, after_backward=lambda: None, **loading):
     torch.manual_seed(0)
     data = [(x.double(), y.double(), number) for number, (x, y) in enumerate(samples(SAMPLES))]
     model = mlp().double()
-    model, optimizer, loader = run.prepare(model, sgd(model), DataLoader(data, 6, shuffle=True))
+    model, optimizer, loader = run.prepare(model, sgd(model), DataLoader(data, 6, shuffle=True, **loading))
     for _ in run.epochs(epochs):
         for batch in loader:
             run.backward(squared_error(model, batch))
@@ -61,7 +61,7 @@ def main():
         ):
             time.sleep(0.05)
 
-    weights = train(run, after_step, orders.get("epochs", EPOCHS), after_backward)
+    weights = train(run, after_step, orders.get("epochs", EPOCHS), after_backward, **orders.get("loading", {}))
     if run.is_main:
         torch.save(weights, "weights.pt")
 

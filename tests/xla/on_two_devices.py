@@ -103,6 +103,12 @@ def a_checkpoint_goes_to_the_cpu_and_back():
     assert furthest(train(Run(checkpoint_dir="saved"), 3), train(Plain(), 3)) < 1e-5
 
 
+def fp32_is_not_rounded_to_bf16():
+    source = "import potluck, torch_xla.backends as b; potluck.Run(precision={!r}); print(b.get_mat_mul_precision())"
+    for precision, level in (("fp32", "highest"), ("bf16", "default")):
+        assert subprocess.check_output([sys.executable, "-c", source.format(precision)], text=True).split() == [level]
+
+
 def tied_weights_stay_tied():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 2))
     model[2].weight = model[0].weight
@@ -122,6 +128,7 @@ if __name__ == "__main__":
         what_padding_would_change_is_not_padded,
         accumulation_and_evaluation,
         bf16_runs,
+        fp32_is_not_rounded_to_bf16,
         a_checkpoint_goes_to_the_cpu_and_back,
         tied_weights_stay_tied,
         the_launcher_and_the_check_use_xla,

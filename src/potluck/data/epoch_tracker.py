@@ -37,7 +37,7 @@ class EpochTracker(Callback):
         self._loaders: weakref.WeakValueDictionary[str, Stateful] = weakref.WeakValueDictionary()
         #: How many loaders have a name of each kind. The kinds are part of the checkpoint format.
         self._named = {"loader": 0, "epoch's loader": 0}
-        self._at_epoch_start: list[Any] | None = None
+        self._at_epoch_start: dict[str, Any] | None = None
         #: This epoch's training passes that have closed.
         self._closed: list[LoaderPass] = []
         #: How many training passes the last epoch had, and whether the script cut the last one short.
@@ -76,7 +76,7 @@ class EpochTracker(Callback):
         try:
             while self.epoch < count:
                 self._named["epoch's loader"] = 0
-                self._at_epoch_start = randomness.get_states()
+                self._at_epoch_start = randomness.capture_rank(self._device)
                 yield self.epoch
                 is_idle = self._work() == work
                 self._end_epoch(is_idle)
@@ -121,6 +121,7 @@ class EpochTracker(Callback):
         for name, marks in self._awaited.items():
             passes.setdefault(name, []).extend(marks)
         passes = {name: marks for name, marks in passes.items() if marks}
+        at_start = dict(self._at_epoch_start or {}) if passes else {}
         return {
             "stage": max(self._stage, 0) if self._sought is None else self._sought["stage"],
             "epoch": self.epoch + (self._uncounted if self._stage < 0 else 0) + is_over,
@@ -128,7 +129,8 @@ class EpochTracker(Callback):
             "habit": (len(closed), bool(cut)) if is_over else self._usual_passes,
             "loaders": {name: loader.capture() for name, loader in self._loaders.items()},
             "random": random,
-            "random_at_epoch_start": self._at_epoch_start if passes else None,
+            "random_at_epoch_start": at_start.pop("global", None),
+            "device_at_epoch_start": at_start,
         }
 
     def seek(self, position: dict[str, Any], at_once: bool) -> None:
@@ -180,6 +182,8 @@ class EpochTracker(Callback):
         # The epoch's body starts again, and may draw a subset or the like before its loop.
         if position["random_at_epoch_start"] is not None:
             randomness.set_states(position["random_at_epoch_start"])
+        if position.get("device_at_epoch_start"):
+            randomness.restore_device(position["device_at_epoch_start"], self._device)
 
     def _end_epoch(self, is_idle: bool) -> None:
         if any(self._awaited.values()) and not is_idle:

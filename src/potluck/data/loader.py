@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from potluck.data import alignment, micro, randomness, streams
+from potluck.data import alignment, micro, randomness, streams, workers
 from potluck.data.batch_sampler import SamplerPass
 from potluck.data.epoch_tracker import EpochTracker
 from potluck.data.loader_pass import LoaderPass, LoaderPosition
@@ -17,6 +17,7 @@ from potluck.data.loop_tracker import LoopTracker
 from potluck.data.samplers import EpochSetter, SamplerState
 from potluck.data.shares import Proportions, Share
 from potluck.distributed.communicator import Communicator
+from potluck.distributed.stop_signal import StopSignal
 from potluck.utils import wire
 from potluck.utils.compat import torch_compat
 from potluck.utils.log import Notes
@@ -37,6 +38,7 @@ class LoaderContext:
     micro_batches: micro.MicroBatches
     #: Puts a batch on the device.
     batch_to_device: Callable[[Any, LoaderPass], Any]
+    stop_signal: StopSignal
 
 
 def read_ahead(loader: DataLoader[Any]) -> int:
@@ -68,7 +70,8 @@ class PreparedLoader(LoaderProxy):
         self._slicer: streams.SlicingCollate | None = None
         self._ready_made = loader.batch_sampler is None
         self._has_seeded_workers = False
-        changes: dict[str, Any] = {}
+        self._passes = 0
+        changes: dict[str, Any] = {"worker_init_fn": workers.ignoring_ctrl_c(loader)}
         if self._is_stream or self._ready_made:
             compared = self._is_stream and context.comm.size > 1
             changes["collate_fn"] = self._slicer = streams.SlicingCollate(
@@ -86,12 +89,23 @@ class PreparedLoader(LoaderProxy):
         return len(self._plain)
 
     def capture(self) -> dict[str, Any]:
-        return {"own": self._local_state.capture(), "epoch": self._epochs.capture(), "seeded": self._has_seeded_workers}
+        return {
+            "own": self._local_state.capture(),
+            "epoch": self._epochs.capture(),
+            "seeded": self._has_seeded_workers,
+            "passes": self._passes,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._local_state.restore(state["own"])
         self._epochs.restore(state["epoch"])
         self._has_seeded_workers = state["seeded"]
+        self._passes = state.get("passes", 0)
+
+    def diverge_from_main(self, batches_done: int = 0) -> None:
+        """Seed this rank for the pass that has just opened. A resumed run gets the same seed."""
+        place = self._name, self._context.epoch_tracker.epoch, self._passes, batches_done
+        randomness.diverge_from_main(self._context.comm, place)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         epoch_tracker = self._context.epoch_tracker
@@ -115,16 +129,17 @@ class PreparedLoader(LoaderProxy):
     def _open(self, start: LoaderPosition, resumes: bool) -> Iterator[Any]:
         context, sampler_pass = self._context, None
         self._epochs.begin_pass()
+        self._passes += 1
         # Workers cut with their own copy of the slicer, made when they start.
         if self._slicer is not None and not (self._persists and self._has_seeded_workers):
             self._slicer.proportions, self._slicer.rank = context.proportions.current, context.comm.data_parallel_rank
         if self._is_stream:
             batches = self._open_stream(start)
         else:
-            randomness.diverge_from_main(context.comm)
+            self.diverge_from_main()
             sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
-            self._own_sampler.start = functools.partial(sampler_pass.start, self._ready_made)
-            batches = self._with_shares(self._start_inner(), sampler_pass)
+            indices = functools.partial(sampler_pass.start, self._ready_made)
+            batches = self._with_shares(self._load(indices), sampler_pass)
             if resumes and not sampler_pass.catch_up():
                 context.notes.once(
                     "a loader's order is not the one in the checkpoint, so this epoch may repeat or miss samples. "
@@ -133,6 +148,21 @@ class PreparedLoader(LoaderProxy):
         loop = LoaderPass(self._name, start, length_of(self._plain), context.loop_tracker.moment)
         loop.batches, loop.samples, loop.has_trained = start.batches, start.samples, start.batches > 0
         return self._loop(batches, loop, sampler_pass, resumes)
+
+    def _load(self, indices: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        if not self._inner.num_workers:
+            self._own_sampler.start = indices
+            return self._start_inner()
+        in_flight = workers.IndicesInFlight(indices)
+        self._own_sampler.start = in_flight.start
+
+        def load_here() -> Iterator[Any]:
+            self._own_sampler.start = in_flight.rest
+            # Its own generator, or it would draw a seed that an unbroken run does not.
+            changes = {"num_workers": 0, "timeout": 0, "persistent_workers": False, "generator": torch.Generator()}
+            return iter(self._copy_loader(collate_fn=self._inner.collate_fn, **changes))
+
+        return in_flight.outliving_workers(self._start_inner(), self._context.stop_signal.is_wanted, load_here)
 
     def _start_inner(self) -> Iterator[Any]:
         """Persistent workers draw their seed once in a run, so a resumed run must not draw it again."""
@@ -163,7 +193,7 @@ class PreparedLoader(LoaderProxy):
             if generator:
                 generator.set_state(generator_state)
         stream = streams.Stream(self._start_inner(), start.samples)
-        randomness.diverge_from_main(comm)
+        self.diverge_from_main()
         return stream.read_alone(self._context.marks_last) if comm.size == 1 else stream.read_together(comm)
 
     def _update_slicer(self, slicer: streams.SlicingCollate, loop: LoaderPass) -> None:
@@ -202,12 +232,13 @@ class PreparedLoader(LoaderProxy):
                     self._update_slicer(self._slicer, loop)
                 for hook in on_want:
                     hook(loop)
-            randomness.adopt_main_generator(context.comm, "the end of a loader")
+            randomness.adopt_main_generators(context.comm, context.device, "the end of a loader")
             loop.is_finished = True
         finally:
             loop_tracker.close(loop)
             was_a_peek = loop.batches == loop.start.batches + 1 and not (loop.is_finished or loop.batch_is_spent)
             self._epochs.end_pass(was_a_peek)
+            self._passes -= was_a_peek
             if sampler_pass is not None and not loop.is_finished:
                 sampler_pass.abandon()
             if was_a_peek and resumes:

@@ -19,6 +19,8 @@ class LoopTracker:
         self.backwards = 0
         # `next(iter(loader))` ends its loop at once, and the script then works on that batch.
         self._abandoned: LoaderPass | None = None
+        #: The loop that ended last, if it ran to its end and no other is open.
+        self.finished: LoaderPass | None = None
 
     def hooks(self, name: str) -> list[Callable[[LoaderPass], None]]:
         """The callbacks' methods of that name which do something. Empty calls would slow a tiny model's step."""
@@ -54,7 +56,7 @@ class LoopTracker:
         loop.is_open = False
         self.open = [other for other in self.open if other is not loop]
         if loop.share is not None and not self.open:
-            self._abandoned = None if loop.is_finished else loop
+            self._abandoned, self.finished = (None, loop) if loop.is_finished else (loop, None)
 
     def latest(self) -> LoaderPass | None:
         if torch.is_grad_enabled():

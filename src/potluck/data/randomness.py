@@ -1,10 +1,11 @@
 """The global random generators.
 
-Outside a loader's loop all ranks hold rank 0's torch generator, so that `random_split` and the like agree. Inside,
+Outside a loader's loop all ranks hold rank 0's torch generators, so that `random_split` and the like agree. Inside,
 the other ranks get seeds of their own, so that no two shares have the same dropout.
 """
 
 import contextlib
+import hashlib
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -17,14 +18,33 @@ from potluck.hardware.module import module_of
 from potluck.utils import wire
 
 
-def adopt_main_generator(comm: Communicator, label: str) -> None:
+def adopt_main_generators(comm: Communicator, device: torch.device, label: str) -> None:
     if comm.size > 1:
-        torch.set_rng_state(wire.decode(comm.broadcast_bytes(label, wire.encode(torch.get_rng_state()))))
+        mine = b"" if comm.rank else wire.encode([torch.get_rng_state(), capture_device(device)])
+        on_cpu, on_device = wire.decode(comm.broadcast_bytes(label, mine))
+        torch.set_rng_state(on_cpu)
+        restore_device(on_device, device)
 
 
-def diverge_from_main(comm: Communicator) -> None:
+def diverge_from_main(comm: Communicator, place: object) -> None:
+    """`place` must differ from pass to pass. The CPU's generator need not: dropout on a GPU never advances it."""
     if comm.rank > 0:
-        torch.manual_seed(int(torch.randint(2**62, (), device="cpu")) + comm.rank)
+        material = f"{int(torch.randint(2**62, (), device='cpu'))} {comm.rank} {place}"
+        torch.manual_seed(int.from_bytes(hashlib.sha256(material.encode()).digest()[:8]) >> 1)
+
+
+def capture_device(device: torch.device) -> dict[str, Any]:
+    """The keys are part of the checkpoint format."""
+    return {
+        "device": device.type,
+        "on_device": None if device.type == "cpu" else module_of(device).get_rng_state(device),
+    }
+
+
+def restore_device(saved: dict[str, Any], device: torch.device) -> None:
+    """A device of another kind has another generator, and keeps its own state."""
+    if saved["on_device"] is not None and saved["device"] == device.type:
+        module_of(device).set_rng_state(saved["on_device"], device)
 
 
 def get_states() -> list[Any]:
@@ -38,14 +58,12 @@ def set_states(states: list[Any]) -> None:
 
 
 def capture_rank(device: torch.device) -> dict[str, Any]:
-    own = None if device.type == "cpu" else module_of(device).get_rng_state(device)
-    return {"global": get_states(), "device": device.type, "on_device": own}
+    return {"global": get_states(), **capture_device(device)}
 
 
 def restore_rank(saved: dict[str, Any], device: torch.device) -> None:
     set_states(saved["global"])
-    if saved["on_device"] is not None and saved["device"] == device.type:
-        module_of(device).set_rng_state(saved["on_device"], device)
+    restore_device(saved, device)
 
 
 def restore_ranks(saved: list[dict[str, Any]], comm: Communicator, device: torch.device, in_pass: bool) -> None:
@@ -54,8 +72,9 @@ def restore_ranks(saved: list[dict[str, Any]], comm: Communicator, device: torch
     restore_rank(saved[comm.rank if same_ranks else 0], device)
     if not in_pass:
         torch.set_rng_state(saved[0]["global"][0])
+        restore_device(saved[0], device)
     elif not same_ranks:
-        diverge_from_main(comm)
+        diverge_from_main(comm, wire.encode(saved[0]["on_device"]))
 
 
 def seed_all(seed: int) -> None:

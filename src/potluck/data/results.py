@@ -9,6 +9,7 @@ from torch import Tensor
 
 from potluck.data.shares import Share
 from potluck.distributed.communicator import Communicator
+from potluck.hardware import transfer
 from potluck.utils import tree, wire
 from potluck.utils.errors import PotluckError, SettingError
 
@@ -27,25 +28,40 @@ def weight_of(share: Share | None, count: Any) -> float:
 
 
 def mean(value: Any, weight: float, comm: Communicator) -> Any:
-    if (parts := tree.children(value)) is not None:
-        return tree.rebuilt(value, {key: mean(part, weight, comm) for key, part in parts.items()})
-    try:
-        mine = value.detach().cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.double)
-    except (TypeError, ValueError, RuntimeError):
-        raise SettingError(f"run.mean takes numbers or tensors, not a {type(value).__name__}.") from None
+    """All of a nested value's numbers travel together. One rank alone leaves its tensors where they are."""
+    given = tree.leaves(value)
+    means = [_as_tensor(leaf) for leaf in given]
     if comm.size > 1:
-        reports = [
-            wire.decode(raw)
-            for raw in comm.one_per_share(comm.all_gather_bytes("run.mean", wire.encode([weight, mine])))
-        ]
-        if len({theirs.shape for _, theirs in reports}) > 1:
+        mine = [part.double() for part in transfer.Download(means).wait()]
+        messages = comm.one_per_share(comm.all_gather_bytes("run.mean", wire.encode([weight, mine])))
+        reports = [wire.decode(raw) for raw in messages]
+        if len({tuple(part.shape for part in theirs) for _, theirs in reports}) > 1:
             raise PotluckError("run.mean got values of different shapes. Pass a mean, or use run.gather for samples.")
         # Left out, not multiplied by zero: the mean of nothing is NaN.
-        counted = [(weight, theirs) for weight, theirs in reports if weight] or [(1.0, mine * math.nan)]
-        mine = torch.stack([weight * theirs for weight, theirs in counted]).sum(0) / sum(w for w, _ in counted)
+        counted = [report for report in reports if report[0]] or [(1.0, [part * math.nan for part in mine])]
+        weights, columns = zip(*counted, strict=True)
+        means = [
+            torch.stack([w * part for w, part in zip(weights, parts, strict=True)]).sum(0) / sum(weights)
+            for parts in zip(*columns, strict=True)
+        ]
+    results = map(_in_the_form_of, given, means)
+    return tree.map_leaves(lambda _: next(results), value)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    try:
+        if isinstance(value, Tensor):
+            return value.detach().clone()
+        return torch.tensor(value, dtype=torch.double, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise SettingError(f"run.mean takes numbers or tensors, not a {type(value).__name__}.") from None
+
+
+def _in_the_form_of(value: Any, mean: Tensor) -> Any:
     if isinstance(value, Tensor):
-        return mine.to(value.dtype if value.is_floating_point() else torch.get_default_dtype()).to(value.device)
-    return mine.cpu().numpy() if mine.dim() else float(mine)
+        dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+        return transfer.upload(mean.to(dtype), value.device)
+    return mean.numpy() if mean.dim() else float(mean)
 
 
 def gather(results: Any, share: Share | None, comm: Communicator, pad: float | None) -> Any:
@@ -75,7 +91,7 @@ def _join(like: Any, parts: list[Any], sizes: list[int | None], pad: float | Non
     if isinstance(like, list | tuple) and not _are_fields(like, parts, sizes):
         device = next((item.device for item in like if isinstance(item, Tensor)), None)
         joined = type(like)(item for part in parts for item in part)
-        return joined if device is None else tree.to_device(joined, device)
+        return joined if device is None else transfer.to_device(joined, device)
     fields = tree.children(like)
     if fields is None:
         raise SettingError(

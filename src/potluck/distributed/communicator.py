@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from potluck.distributed import current_call
 from potluck.distributed.bytes_backend import BytesBackend
+from potluck.hardware.transfer import Download, copy_to_device
 from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError
 from potluck.utils.tensor_bytes import bytes_of
 from potluck.utils.units import name_ranks
@@ -128,8 +129,9 @@ class GatherWork:
 class HeaderExchange:
     """An all-gather of headers, under way."""
 
-    def __init__(self, work: Work, headers: list[torch.Tensor]) -> None:
+    def __init__(self, work: Work, headers: list[torch.Tensor], earlier: Sequence["HeaderExchange"] = ()) -> None:
         self._work = work
+        self._earlier = earlier
         self._headers = headers
 
     def done(self) -> bool:
@@ -137,6 +139,9 @@ class HeaderExchange:
 
     def wait(self) -> list[tuple[int, bytes]]:
         """Each rank's message: its length, and as much of it as fits in a header."""
+        for exchange in self._earlier:
+            exchange.wait()
+        self._earlier = ()
         self._work.wait()
         headers = [_HEADER.unpack(header.numpy().data) for header in self._headers]
         if any(header[0] != headers[0][0] for header in headers):
@@ -172,6 +177,7 @@ class Communicator:
         self.size: int = cpu_group.size() if cpu_group is not None else 1
         #: How many consecutive ranks work on each share of a batch: more than one only under `split`.
         self.ranks_per_share = 1
+        self._announced: deque[HeaderExchange] = deque()
 
     @property
     def data_parallel_rank(self) -> int:
@@ -182,13 +188,27 @@ class Communicator:
         return list(values[:: self.ranks_per_share])
 
     def exchange_headers(self, label: str, message: bytes = b"") -> HeaderExchange:
+        earlier = [*self._announced]
+        self._announced.clear()
+        return self._exchange_headers(label, message, earlier)
+
+    def _exchange_headers(self, label: str, message: bytes, earlier: Sequence[HeaderExchange]) -> HeaderExchange:
         line = users_line(sys._getframe(1)).encode()[-72:]
         mine = torch.frombuffer(bytearray(_HEADER.pack(label.encode(), line, len(message), message)), dtype=torch.uint8)
         if self.size == 1:
             return HeaderExchange(Work(None), [mine])
         headers = [torch.empty_like(mine) for _ in range(self.size)]
         _LATEST_EXCHANGES.append(work := self.stats.start(_HEADER.size, self.cpu_group.allgather, [headers], [mine]))
-        return HeaderExchange(Work(work, self.stats), headers)
+        return HeaderExchange(Work(work, self.stats), headers, earlier)
+
+    def announce(self, label: str) -> None:
+        """A header exchange that nobody waits for, before a collective on the device. The next one that is waited
+        for checks it, so ranks in different calls are told before their step ends."""
+        if self.size == 1:
+            return
+        while self._announced and self._announced[0].done():
+            self._announced.popleft().wait()
+        self._announced.append(self._exchange_headers(label, b"", ()))
 
     def all_gather_bytes(self, label: str, message: bytes = b"") -> list[bytes]:
         """Every rank's message. One round if all are short, else two."""
@@ -235,10 +255,17 @@ class Communicator:
         padded = self._gather_padded(message, max(lengths))
         return GatherWork(Work(None), lambda: [raw[:n] for raw, n in zip(padded.wait(), lengths, strict=True)])
 
-    def all_reduce(self, tensor: torch.Tensor) -> Work:
-        """Start summing a contiguous tensor in place."""
-        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        return self._start(real, real.nbytes, lambda group, staged: group.allreduce([staged]))
+    def stage(self, tensor: torch.Tensor) -> Download | None:
+        """Start the copy to the CPU that a collective on this tensor needs, if it needs one."""
+        return None if tensor.is_cpu or self.device_group is not None else Download([tensor])
+
+    def all_reduce(self, tensor: torch.Tensor, download: Download | None = None) -> Work:
+        """Start summing a contiguous tensor in place. `download` is from `stage`, if that was called ahead."""
+
+        def call(group: Any, values: torch.Tensor) -> Any:
+            return group.allreduce([torch.view_as_real(values) if values.is_complex() else values])
+
+        return self._start(tensor, tensor.nbytes, call, download)
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> Work:
         """Start copying one rank's values into a contiguous tensor."""
@@ -257,16 +284,20 @@ class Communicator:
             self.stats.on_peer_lost = on_peer_lost
         return message
 
-    def _start(self, tensor: torch.Tensor, size: int, call: Callable[[Any, torch.Tensor], Any]) -> Work:
+    def _start(
+        self,
+        tensor: torch.Tensor,
+        size: int,
+        call: Callable[[Any, torch.Tensor], Any],
+        download: Download | None = None,
+    ) -> Work:
         if self.size == 1:
             return Work(None)
         stats = self.stats
-        if tensor.device.type == "cpu":
-            return Work(stats.start(size, call, self.cpu_group, tensor), stats)
-        if self.device_group is not None:
-            return Work(stats.start(size, call, self.device_group, tensor), stats)
-        staged = tensor.cpu()
-        return Work(stats.start(size, call, self.cpu_group, staged), stats, lambda: tensor.copy_(staged))
+        if (download := download or self.stage(tensor)) is None:
+            return Work(stats.start(size, call, self.cpu_group if tensor.is_cpu else self.device_group, tensor), stats)
+        (staged,) = download.wait()
+        return Work(stats.start(size, call, self.cpu_group, staged), stats, lambda: copy_to_device(tensor, staged))
 
     def _gather_padded(self, message: bytes, size: int) -> GatherWork:
         mine = torch.frombuffer(bytearray(message.ljust(size or 1, b"\0")), dtype=torch.uint8)

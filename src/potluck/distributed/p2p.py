@@ -12,6 +12,7 @@ from torch import Tensor
 
 from potluck.distributed.communicator import Communicator, Work
 from potluck.hardware.memory import in_cpu_memory
+from potluck.hardware.transfer import Download, copy_to_device, staging_like
 from potluck.utils.tensor_bytes import bytes_of
 
 _LENGTH = struct.Struct("<Q")
@@ -22,7 +23,7 @@ def send(comm: Communicator, tensor: Tensor, target: int) -> Work:
     """The tensor must not change until the send has been waited for."""
     backend = _backend_for(comm, tensor)
     with in_cpu_memory():
-        staged = (tensor.detach() if backend is comm.device_group else tensor.detach().cpu()).contiguous()
+        staged = (tensor.detach() if backend is comm.device_group else Download([tensor]).wait()[0]).contiguous()
     work = comm.stats.start(staged.nbytes, backend.send, [staged], target, 0) if staged.numel() else None
     return Work(work, comm.stats, staged.numel)
 
@@ -30,9 +31,9 @@ def send(comm: Communicator, tensor: Tensor, target: int) -> Work:
 def receive(comm: Communicator, tensor: Tensor, source: int) -> Work:
     """Into a contiguous tensor."""
     backend = _backend_for(comm, tensor)
-    staged = tensor if tensor.is_cpu or backend is comm.device_group else torch.empty_like(tensor, device="cpu")
+    staged = tensor if tensor.is_cpu or backend is comm.device_group else staging_like(tensor, tensor.device)
     work = comm.stats.start(0, backend.recv, [staged], source, 0) if staged.numel() else None
-    return Work(work, comm.stats, lambda: staged is tensor or tensor.copy_(staged))
+    return Work(work, comm.stats, None if staged is tensor else lambda: copy_to_device(tensor, staged))
 
 
 def broadcast_bytes(comm: Communicator, message: bytes, root: int, listeners: Sequence[int] | None = None) -> bytes:

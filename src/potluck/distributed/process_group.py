@@ -14,6 +14,7 @@ import torch.distributed as dist
 from potluck.config.process_info import ProcessInfo
 from potluck.distributed import current_call, launcher_client
 from potluck.distributed.communicator import Communicator
+from potluck.distributed.direct import open_direct_group
 from potluck.distributed.watchdog import END, C10dStatusStore, StatusStore, Watchdog
 from potluck.utils import network
 from potluck.utils.compat import torch_compat
@@ -52,16 +53,13 @@ def connect(info: ProcessInfo, device: torch.device, notes: Notes) -> Communicat
     comm = Communicator(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
     if _default_group is None:
         status_store = status_store or C10dStatusStore(torch_compat.default_store(), comm.rank)
-        _default_group = _DefaultGroup(comm, Watchdog(status_store, comm.rank, comm.size), is_ours, dist.group.WORLD)
+        _default_group = _DefaultGroup(
+            comm, Watchdog(status_store, comm.rank, comm.size, notes), is_ours, dist.group.WORLD
+        )
         atexit.register(_barrier_at_exit, _default_group)
     _default_group.groups.append(comm)
-    backends, devices = zip(*comm.all_gather_json("potluck.Run()", _direct_backend(info, device)), strict=True)
-    if len(set(backends)) == 1 and None not in backends:
-        if len(set(devices)) == len(devices):
-            comm.device_group = dist.new_group(backend=backends[0], timeout=_PATIENCE)
-        else:
-            notes.once(f"some ranks share a GPU, which {backends[0]} refuses, so they all talk over Gloo.")
-    direct = "" if comm.device_group is None else f" and {backends[0]}"
+    comm.device_group = open_direct_group(comm, info, device, notes, _PATIENCE)
+    direct = "" if comm.device_group is None else f" and {dist.get_backend(comm.device_group)}"
     debug(f"connected to {comm.size} ranks by {dist.get_backend(comm.cpu_group)}{direct}, on {device}")
     torch_compat.demote_gloo_threads()
     return comm
@@ -148,17 +146,6 @@ def _find_coordinator(info: ProcessInfo, host: str, port: int) -> None:
     address = network.address_towards(host)
     if address and not network.is_loopback(address) and (interface := network.interface_with(address)):
         os.environ.setdefault(network.GLOO_INTERFACE, interface)
-
-
-def _direct_backend(info: ProcessInfo, device: torch.device) -> tuple[str | None, str]:
-    """The backend that could carry this rank's device tensors, and which physical card it has."""
-    if device.type not in ("cuda", "xpu") or info.pool_port is not None or info.virtual:
-        return None, ""
-    card = torch.get_device_module(device).get_device_properties(device)
-    identity = f"{socket.gethostname()} {getattr(card, 'uuid', device.index)}"
-    if device.type == "cuda":
-        return "nccl" if dist.is_nccl_available() else None, identity
-    return "xccl" if dist.is_xccl_available() else None, identity
 
 
 @current_call.named(END)

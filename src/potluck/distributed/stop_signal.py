@@ -30,6 +30,9 @@ class StopSignal:
         #: Under local sync: a lost peer will be handled when the step has ended; and a peer has been lost.
         self.can_defer_peer_loss = self.has_lost_a_rank = False
 
+    def is_wanted(self) -> bool:
+        return bool(self.asked or self.agreed)
+
     def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
         """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""
         if threading.current_thread() is not threading.main_thread():
@@ -43,6 +46,9 @@ class StopSignal:
                 return
             if not self.asked and is_training():
                 self.asked, self.agreed = number, number if alone else self.agreed
+                if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+                    # The signal may have killed a DataLoader's workers, and torch would raise that in mid-step.
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 if os.getpid() == owner and not launcher_client.is_connected():
                     os.write(2, f"potluck: {launcher_client.SAVING_NOTICE}\n".encode())
             elif callable(earlier[number]):

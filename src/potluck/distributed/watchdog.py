@@ -10,12 +10,13 @@ import threading
 import time
 from typing import Any, NamedTuple, Protocol
 
+import torch
 import torch.distributed as dist
 
 from potluck.distributed import current_call, launcher_client
 from potluck.distributed.communicator import describe_mismatch
 from potluck.utils.compat import torch_compat
-from potluck.utils.log import say
+from potluck.utils.log import Notes, say
 from potluck.utils.main_stack import main_stack
 from potluck.utils.units import name_ranks
 from potluck.utils.user_frames import is_users_file
@@ -63,18 +64,28 @@ class RankStatus(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, status_store: StatusStore, rank: int, size: int) -> None:
+    def __init__(self, status_store: StatusStore, rank: int, size: int, notes: Notes) -> None:
         self._status_store = status_store
         self._rank = rank
         self._size = size
         self._stop = threading.Event()
         self._next_report: dict[tuple[str, tuple[int, ...]], float] = {}
         self._thread = threading.Thread(target=self._watch_quietly, name="potluck-watchdog", daemon=True)
-        self._thread.start()
+        try:
+            torch_compat.collectives_started()
+            torch_compat.ranks_of_each_group()
+        except (AttributeError, TypeError, RuntimeError):
+            notes.once(
+                f"Potluck cannot follow the collectives of torch {torch.__version__}, so if the run hangs it will not "
+                "say where. Training is not affected. A newer Potluck may mend that."
+            )
+        else:
+            self._thread.start()
 
     def stop(self) -> None:
         self._stop.set()
-        self._thread.join(1)
+        if self._thread.is_alive():
+            self._thread.join(1)
 
     def _watch_quietly(self) -> None:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from potluck.utils.compat import torch_compat
+from potluck.utils.compat import accelerate_compat, torch_compat
 from potluck.utils.errors import PotluckError
 
 
@@ -18,6 +18,15 @@ def refuse_unbuilt(model: nn.Module) -> None:
                 f"{name} is on the meta device and has no values. Load the weights before run.prepare; "
                 "from_pretrained without a dtype maps them from their file, and takes no memory."
             )
+
+
+def is_dispatched(model: nn.Module, device: torch.device) -> bool:
+    """Whether a `device_map` has tied some layers to another place than `device`. Its hooks would undo a move."""
+    hooks = [hook for module in model.modules() for hook in accelerate_compat.device_hooks(module)]
+    places = (getattr(hook, "execution_device", None) for hook in hooks)
+    others = {torch.device(place) for place in places if place is not None} - {device, torch.device(device.type)}
+    is_offloaded = any(getattr(hook, "offload", False) for hook in hooks)
+    return bool(others) or is_offloaded or len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
 
 
 def replace_values(parameter: Tensor, values: Tensor) -> None:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 
 from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 
 
 def is_wanted() -> bool:
@@ -37,3 +38,12 @@ def start(world_size: int) -> str:
     # Autograd starts its threads at a process's first backward, and has none for XLA if that came before this import.
     torch.autograd.set_multithreading_enabled(False)
     return str(torch_xla.device())
+
+
+def use_full_precision(notes: Notes) -> None:
+    """By default a TPU rounds the inputs of products and convolutions to bf16. A script's own choice is kept."""
+    import torch_xla.backends
+
+    if torch_xla.backends.get_mat_mul_precision() == "default":
+        torch_xla.backends.set_mat_mul_precision("highest")
+        notes.once("fp32 on a TPU takes six passes for each product. --precision bf16 is much faster.")

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -41,17 +40,14 @@ class IntegrationRuntime(Runtime):
         info = this_process_info(cpu or not library.shows_gradients)
         if info.shares is None and not library.follows_speed:
             info = dataclasses.replace(info, shares=[1.0] * info.world_size)
-        # These libraries leave each rank its own random numbers.
-        generator = torch.get_rng_state()
         super().__init__(asked, {}, info if library.shows_gradients else dataclasses.replace(info, memory=None))
-        torch.set_rng_state(generator)
         if self.device.type == "xla":
             raise SettingError(f"{library.name} does not run on TPUs. Use potluck.Run there, or pass --cpu.")
         self.ddp = DDPStyleBackward(self)
         self.process = make_current(ProcessContext(self.info, self.device, self.comm, self.notes, self))
 
-    def add_model(self, model: nn.Module) -> None:
-        self.preparer.prepare([model], None, None)
+    def add_model(self, model: nn.Module, moves: bool = True) -> None:
+        self.preparer.prepare([model], None, None, moves)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if not any(optimizer is known for known in self.reducer.registry.optimizers):
@@ -104,6 +100,9 @@ class IntegrationRuntime(Runtime):
                 self.notes.once(f"sync {settings.sync} is set aside: {library.name} has only local sync.")
             changes |= {"sync": "local", "precision": None}
         return dataclasses.replace(settings, **changes)
+
+    def _share_generators(self) -> None:
+        """These libraries leave each rank its own random numbers."""
 
     def _add_checkpoint_callbacks(self, is_joiner: bool) -> None:
         """Checkpoints are the library's own."""

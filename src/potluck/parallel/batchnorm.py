@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from potluck.data.loop_tracker import LoopTracker
 from potluck.distributed.communicator import Communicator
+from potluck.hardware.transfer import upload
 from potluck.utils import wire
 from potluck.utils.compat import torch_compat
 from potluck.utils.log import Notes
 from potluck.utils.patching import ForwardPatch
 
+_LABEL = "BatchNorm in training mode"
 _STOCK_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
 
 
@@ -28,8 +30,12 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, table: Tensor, comm: Communicator) -> Tensor:
         context.comm = comm
-        tables = [wire.decode(raw) for raw in comm.all_gather_bytes("BatchNorm in training mode", wire.encode(table))]
-        return torch.stack(tables).sum(0).to(table.device)
+        if comm.size == 1 or (comm.device_group is not None and not table.is_cpu):
+            comm.announce(f"{_LABEL} ({table.shape[-1]} channels)")
+            comm.all_reduce(total := table.clone(memory_format=torch.contiguous_format)).wait()
+            return total
+        tables = [wire.decode(raw) for raw in comm.all_gather_bytes(_LABEL, wire.encode(table))]
+        return upload(torch.stack(tables).sum(0), table.device)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -108,7 +114,7 @@ class SharedBatchNorm(ForwardPatch):
         output: Tensor = _Affine.apply(wide, input, mean, scale, shift)
         return output
 
-    def _statistics(self, wide: Tensor, input: Tensor, count: int) -> tuple[float, Tensor, Tensor]:
+    def _statistics(self, wide: Tensor, input: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         if count:
             variance, mean = _Moments.apply(wide, input)
         else:
@@ -117,19 +123,21 @@ class SharedBatchNorm(ForwardPatch):
         row = torch.stack([torch.full_like(mean, count), mean, variance])
         rows = [row if rank == self.comm.rank else torch.zeros_like(row) for rank in range(self.comm.size)]
         counts, means, variances = _SumOverRanks.apply(torch.stack(rows), self.comm).unbind(1)
-        total = float(counts[:, 0].detach().sum())
-        weights = counts.detach() / max(total, 1)
+        # It stays on the device, since reading it would make the host wait at every layer.
+        total = counts[:, 0].detach().sum()
+        weights = counts.detach() / total.clamp_min(1)
         mean = (weights * means).sum(0)
         return total, mean, (weights * (variances + (means - mean) ** 2)).sum(0)
 
 
-def _update_running(norm: Any, total: float, mean: Tensor, variance: Tensor) -> None:
+def _update_running(norm: Any, total: Tensor, mean: Tensor, variance: Tensor) -> None:
     norm.num_batches_tracked.add_(1)
-    if total > 1:
-        momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    momentum = norm.num_batches_tracked.to(mean.dtype).reciprocal() if norm.momentum is None else norm.momentum
+    # A single value has no variance, and changes nothing.
+    momentum = (total > 1).to(mean.dtype) * momentum
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance * total / (total - 1).clamp_min(1))):
         # Through `data`, because an earlier forward's graph may hold these buffers.
-        norm.running_mean.data.lerp_(mean.to(norm.running_mean.dtype), momentum)
-        norm.running_var.data.lerp_((variance * total / (total - 1)).to(norm.running_var.dtype), momentum)
+        running.data.lerp_(value.to(running.dtype), momentum.to(running.dtype))
 
 
 def stop_nan_in_backward(loss: Tensor) -> None:

@@ -56,15 +56,12 @@ def require_same(kind: str, outline: list[str], comm: Communicator) -> None:
                 )
 
 
-def copy_from_main(tensors: Sequence[Tensor], comm: Communicator, glances: bool = False) -> None:
-    """Give every rank rank 0's values. Pretrained weights match, and never travel.
-
-    `glances`: compare only the ends of a tensor that is mapped from a file, so that the rest is never read.
-    """
+def copy_from_main(tensors: Sequence[Tensor], comm: Communicator) -> None:
+    """Give every rank rank 0's values. Pretrained weights match, and never travel."""
     tensors = [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]
     if comm.size == 1 or not tensors:
         return
-    mine = [zlib.crc32(bytes_of(_ends_if_mapped(tensor) if glances else tensor)) for tensor in tensors]
+    mine = [zlib.crc32(bytes_of(tensor)) for tensor in tensors]
     checksums: list[Any] = comm.all_gather_json("run.prepare's look at weights", mine)
     differing = [key for key, sums in enumerate(zip(*checksums, strict=True)) if len(set(sums)) > 1]
     for bucket in in_buckets(differing, tensors):
@@ -73,14 +70,3 @@ def copy_from_main(tensors: Sequence[Tensor], comm: Communicator, glances: bool 
         for key, part in zip(bucket, flat.split([tensors[key].numel() for key in bucket]), strict=True):
             if comm.rank > 0:
                 tensors[key].copy_(part.view(tensors[key].shape))
-
-
-def _ends_if_mapped(tensor: Tensor) -> Tensor:
-    if (
-        not tensor.is_cpu
-        or not tensor.is_contiguous()
-        or tensor.nbytes < 1 << 20
-        or tensor.untyped_storage().resizable()
-    ):
-        return tensor
-    return torch.cat([tensor.view(-1)[:4096], tensor.view(-1)[-4096:]])

@@ -62,7 +62,7 @@ class GradientReducer:
         """Collective. All ranks get rank 0's values, and the strategy puts the model on the devices."""
         with memory.in_cpu_memory():
             new = [parameter for parameter in model.parameters() if parameter not in self.registry]
-            consistency.copy_from_main([*new, *model.buffers()], self._comm, glances=self.strategy.is_model_parallel)
+            consistency.copy_from_main([*new, *model.buffers()], self._comm)
         if self.strategy.data_parallel_group.size > 1:
             self.norms.add(model, self.keeps_norms_apart)
             self._configure_norms()

@@ -39,5 +39,5 @@ class LossScale:
 
 
 def all_finite(values: list[Tensor]) -> bool:
-    largest = [torch.linalg.vector_norm(value, math.inf).float() for value in values if value.numel()]
-    return not largest or bool(torch.stack(largest).isfinite().all())
+    filled = [value for value in values if value.numel()]
+    return not filled or math.isfinite(torch.nn.utils.get_total_norm(filled, math.inf))

@@ -1,5 +1,6 @@
 """What `run.prepare` does to each kind of object."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from potluck.data.loader import LoaderContext
 from potluck.data.prepare import prepare_loader
-from potluck.hardware import placement
+from potluck.hardware import float64, placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
 from potluck.parallel import consistency
 from potluck.parallel.memory.apply import apply_savers
@@ -60,14 +61,17 @@ class Preparer:
         self._optimizers: list[Optimizer] = []
         self._widened = False
 
-    def prepare(self, objects: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None) -> list[Any]:
+    def prepare(
+        self, objects: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None, moves: bool = True
+    ) -> list[Any]:
+        """Without `moves`, models stay on the devices where they are."""
         for item in objects:
             _refuse_unknown(item)
         _refuse_bad_options(sum(isinstance(item, nn.Module) for item in objects), dtype, places)
         # Models first, since an optimizer's state follows its parameters.
         for item in sorted(objects, key=lambda item: not isinstance(item, nn.Module)):
             if isinstance(item, nn.Module):
-                self._prepare_model(item, objects, dtype, places)
+                self._prepare_model(item, objects, dtype, places, moves)
             elif item is not None and not isinstance(item, DataLoader) and id(item) not in self._prepared:
                 self._prepared[id(item)] = item
                 self._prepare_other(item)
@@ -105,7 +109,12 @@ class Preparer:
         self._states.add(item)
 
     def _prepare_model(
-        self, given: nn.Module, others: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None
+        self,
+        given: nn.Module,
+        others: Sequence[Any],
+        dtype: torch.dtype | None,
+        places: Mapping[str, int] | None,
+        moves: bool,
     ) -> None:
         model, reducer = uncompiled(given), self._reducer
         if any(map(reducer.strategy.divides, model.parameters())):
@@ -115,7 +124,7 @@ class Preparer:
                 f"part of this {type(model).__name__} is divided among the devices already. Put models that share "
                 "layers in one module, and prepare that alone."
             )
-        placement.refuse_unbuilt(model)
+        moves = self._check_devices(model, dtype, moves)
         consistency.require_same("model", consistency.outline_model(model), self._context.comm)
         if dtype is None:
             self._widen(list(model.parameters()), list(model.buffers()))
@@ -128,7 +137,7 @@ class Preparer:
             lambda: self._states.updates,
             self._context.notes,
         )
-        reducer.add_model(model, options, lambda: apply_savers(model, *savers))
+        reducer.add_model(model, dataclasses.replace(options, moves=moves), lambda: apply_savers(model, *savers))
         self._context.micro_batches.models.append(model)
         if given is not model and reducer.strategy.places_layers:
             self._context.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
@@ -138,6 +147,26 @@ class Preparer:
             # Outside a compiled model, where the compiler need not trace it.
             AutocastForward(given, self._autocast, widen_inputs=self._widened)
         self._states.add(model)
+
+    def _check_devices(self, model: nn.Module, dtype: torch.dtype | None, moves: bool) -> bool:
+        """Says whether the model is to be moved."""
+        device, is_alone = self._context.device, self._context.comm.size == 1
+        if placement.is_dispatched(model, device):
+            if not is_alone or dtype is not None:
+                fix = "Load it without device_map, and use --strategy split to spread it over the devices."
+                problem = "dtype cannot convert it" if is_alone else "each rank cannot have a copy on its own device"
+                raise PotluckError(f"a device_map has placed this model, so {problem}. {fix}")
+            return False
+        placement.refuse_unbuilt(model)
+        if moves:
+            float64.refuse_weights(model.parameters(), device, dtype)
+            float64.narrow_buffers(model, device, self._context.notes)
+        elif not is_alone and len({parameter.device for parameter in model.parameters()}) > 1:
+            raise PotluckError(
+                "device_placement is False, and this model is on several devices, which only one rank can train. "
+                "Put it on one device, or use potluck.Run with --strategy split."
+            )
+        return moves
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
         consistency.require_same("optimizer", consistency.outline_optimizer(optimizer), self._context.comm)
@@ -158,6 +187,7 @@ class Preparer:
                 "Pass the model to run.prepare first, or in the same call."
             )
         self._widen(parameters, [])
+        float64.refuse_weights(parameters, self._context.device)
         placement.move_parameters(parameters, self._context.device)
         self._reducer.add_parameters(parameters)
 

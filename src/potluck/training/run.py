@@ -188,6 +188,7 @@ class Run:
     def _full_backward(self, loss: Tensor, count: Any, retain_graph: bool) -> None:
         if self._watches_optimizers:
             self._runtime.preparer.adopt_new_parameters()
+            self._runtime.mean_weights.note_loss(loss)
         with self._runtime.autocast.for_backward():
             self._engine.backward(loss, count, retain_graph)
 
@@ -214,7 +215,8 @@ class Run:
 
         Args:
             value: this rank's mean: a number, a tensor, or a tuple, list or dict of those.
-            count: what it was divided by, as in `backward`. By default, the size of this rank's share.
+            count: what it was divided by, as in `backward`. By default, the size of this rank's share. After a
+                loop, that is its share of the last batch.
 
         Returns:
             The weighted mean of the ranks' values. It is the same on every rank.
@@ -317,5 +319,5 @@ class Run:
         if count is not None and not mean:
             raise SettingError("run.log got a count, which only weights a mean. Add mean=True, or leave it out.")
         runtime = self._runtime
-        weight = results.weight_of(runtime.loop_tracker.share, count) if mean else None
+        weight = runtime.mean_weights.weight_of(values, count) if mean else None
         runtime.metric_logger.add(values, self.step, weight, waits=mean and not runtime.is_training)

@@ -16,7 +16,7 @@ from potluck.data.throttle import DeviceThrottle
 from potluck.distributed import launcher_client
 from potluck.distributed.process_group import connect
 from potluck.distributed.stop_signal import StopSignal
-from potluck.hardware import memory
+from potluck.hardware import memory, tpu
 from potluck.hardware.autocast import Autocast
 from potluck.hardware.devices import claim_device
 from potluck.hardware.headroom import Headroom
@@ -33,6 +33,7 @@ from potluck.training.checkpoint.callback import CheckpointCallback
 from potluck.training.checkpoint.checkpointer import Checkpointer
 from potluck.training.checkpoint.elastic import ElasticCallback
 from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.mean_weights import MeanWeights
 from potluck.training.preparation import Preparer
 from potluck.training.report.machines import MachineTable
 from potluck.training.report.metric_logger import MetricLogger
@@ -65,7 +66,7 @@ class Runtime:
         self.comm = comm = connect(info, device, notes)
         self.resolved = resolved = resolve_across_ranks(settings, info, device, comm, notes)
         debug(f"runs {resolved.precision} on {device}, with sync {resolved.sync}")
-        randomness.adopt_main_generator(comm, "potluck.Run()'s random state")
+        self._share_generators()
 
         is_joiner = bool(info.machine) and info.rank != info.local_rank
         self.stop_signal = stop_signal = StopSignal()
@@ -75,7 +76,7 @@ class Runtime:
         self.topology = topology = gather_topology(info, device, headroom, comm)
         proportions = Proportions(topology.first_shares)
         timer = StepTimer(
-            self.loop_tracker, comm.stats, device, headroom, topology.follows_speed or comm.device_group is None
+            self.loop_tracker, comm, device, headroom, topology.follows_speed or comm.device_group is None
         )
         tuner = AutoTuner(comm, topology, timer, proportions, resolved.sync, notes)
         tuner.job = self._job
@@ -93,6 +94,7 @@ class Runtime:
             resolved.accumulate > 1,
             pieces,
             strategy.batch_to_device,
+            stop_signal,
         )
         self.autocast = Autocast(device, resolved.precision)
         self.reducer = GradientReducer(strategy, tuner, self.loop_tracker, notes, stop_signal)
@@ -131,6 +133,7 @@ class Runtime:
         targets = ["stdout"] if main.log_to is None else main.log_to
         self.trackers = [open_tracker(target) for target in targets] if comm.rank == 0 else []
         self.metric_logger = MetricLogger(self.trackers, comm, notes, lambda: self.reducer.method.steps_per_exchange)
+        self.mean_weights = MeanWeights(context)
         self._mean_waits = MeanWaits(notes)
 
         callbacks = self.loop_tracker.callbacks
@@ -155,6 +158,9 @@ class Runtime:
         """The last word on what this rank asks for."""
         return settings
 
+    def _share_generators(self) -> None:
+        randomness.adopt_main_generators(self.comm, self.device, "potluck.Run()'s random state")
+
     def _add_checkpoint_callbacks(self, is_joiner: bool) -> None:
         main, parts = self.resolved.main, (self.checkpointer, self.context, self.engine)
         if self.info.machine:
@@ -169,9 +175,11 @@ class Runtime:
 
     def _first_strategy(self) -> Strategy:
         if self.device.type != "xla":
-            return Strategy(self.comm, self.device)
+            return Strategy(self.comm, self.device, self.notes)
         from potluck.parallel.strategies.xla import XlaStrategy
 
+        if self.resolved.precision == "fp32":
+            tpu.use_full_precision(self.notes)
         strategy = XlaStrategy(self.comm, self.device, self.loop_tracker, self.notes)
         # First, so that a checkpoint finds the step computed.
         self.loop_tracker.callbacks.append(strategy)
@@ -190,7 +198,7 @@ class Runtime:
 
     def mean(self, value: Any, count: Any) -> Any:
         before = self.comm.stats.waited
-        mean = results.mean(value, results.weight_of(self.loop_tracker.share, count), self.comm)
+        mean = results.mean(value, self.mean_weights.weight_of(value, count), self.comm)
         if self.comm.size > 1 and self.is_training:
             self._mean_waits.add(self.comm.stats.waited - before)
         return mean

@@ -85,7 +85,7 @@ class StrategySelector:
                 self._adopt("replicate", says=True)
         if placement is not None and not self._reducer.strategy.places_layers:
             context.notes.once(f"placement is set aside: it is for split, and this is {self._reducer.strategy.name}.")
-        return PrepareOptions(dtype, placement, lambda: fitting().activations())
+        return PrepareOptions(dtype, placement, activations=lambda: fitting().activations())
 
     def _adopt(self, name: str, says: bool) -> None:
         comm, notes, main = self._context.comm, self._context.notes, self._resolved.main
@@ -116,7 +116,7 @@ class StrategySelector:
             # Late, since FSDP takes a second to import.
             from potluck.parallel.strategies.shard import ShardStrategy
 
-            return ShardStrategy(context.comm, context.device, copies)
+            return ShardStrategy(context.comm, context.device, context.notes, copies)
         from potluck.parallel.strategies.split.strategy import SplitStrategy
 
         context.proportions.current = (1.0,) * copies

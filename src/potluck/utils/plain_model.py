@@ -4,9 +4,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from potluck.utils.compat import torch_compat
+from potluck.utils.errors import PotluckError
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -41,4 +43,12 @@ def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
     state = model.state_dict()
     for key in state:
         state[key] = weights[plain_key(key)]
-    model.load_state_dict(state)
+    # bitsandbytes' 4-bit layers save their scales, which never change, and cannot load them.
+    if unloadable := model.load_state_dict(state, strict=False).unexpected_keys:
+        own = model.state_dict()
+        for key in unloadable:
+            if not torch.equal(own[key].cpu(), state[key].cpu()):
+                raise PotluckError(
+                    f"the checkpoint has other values for {plain_key(key)}, which this model cannot load. "
+                    "Load the same base model with the same quantisation, or use another folder."
+                )

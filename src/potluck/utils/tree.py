@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -59,24 +58,6 @@ def leaves(node: Any, whole: tuple[type, ...] = _WHOLE) -> list[Any]:
     """In the order in which `map_leaves` meets them."""
     parts = None if isinstance(node, whole) else children(node)
     return [node] if parts is None else [leaf for part in parts.values() for leaf in leaves(part, whole)]
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(leaf: Any, look_inside: bool = True) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda" and leaf.is_pinned())
-        if isinstance(leaf, type):
-            return leaf
-        if callable(getattr(leaf, "to", None)):
-            moved = leaf.to(device)
-            return leaf if moved is None else moved
-        if look_inside and hasattr(leaf, "__dict__"):
-            fields = vars(leaf)
-            moved = map_leaves(lambda part: move(part, look_inside=False), fields)
-            return leaf if moved is fields else rebuilt(leaf, moved)
-        return leaf
-
-    return map_leaves(move, batch)
 
 
 def count_samples(batch: Any) -> int | None:

@@ -12,6 +12,7 @@ from potluck.data import fingerprint
 from potluck.data.batch_sampler import SamplerPass
 from potluck.data.loader_pass import LoaderPosition
 from potluck.data.shares import Proportions, cut, span
+from potluck.hardware import transfer
 from potluck.utils import tree, wire
 
 proportions = st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=8).map(tuple)
@@ -94,7 +95,7 @@ def test_digests_forgive_rounding_and_nothing_else():
 def test_tokenizer_output_keeps_its_type_on_the_way_to_a_device():
     from transformers import BatchEncoding
 
-    moved = tree.to_device(BatchEncoding({"input_ids": torch.ones(2, 3), "text": ["a", "b"]}), torch.device("meta"))
+    moved = transfer.to_device(BatchEncoding({"input_ids": torch.ones(2, 3), "text": ["a", "b"]}), torch.device("meta"))
     assert isinstance(moved, BatchEncoding)
     assert moved.input_ids.is_meta
     assert moved["text"] == ["a", "b"]
@@ -106,7 +107,7 @@ def test_custom_batches_move_too():
             self.x = [torch.ones(2)]
 
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
-    custom, packed = tree.to_device((Batch(), packed), torch.device("meta"))
+    custom, packed = transfer.to_device((Batch(), packed), torch.device("meta"))
     assert custom.x[0].is_meta
     assert (packed.data.device.type, packed.batch_sizes.device.type) == ("meta", "cpu")
 

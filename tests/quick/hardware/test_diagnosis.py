@@ -152,6 +152,11 @@ def test_reports_name_nobody_and_still_give_a_command_that_works():
     assert scrubbed(secrets) == {"env": {"CUDA_HOME": "~/cuda"}, "note": "https://***@host/ ***"}
     windows = Facts(scrubbed({"os": "windows", "executable": r"C:\Users\Some One\env\python.exe"}))
     assert windows.pip("install", "x") == r'"%USERPROFILE%\env\python.exe" -m pip install x'
+    powershell = Facts({**windows.known, "shell": "powershell"})
+    assert powershell.pip("install", "x") == r'& "${env:USERPROFILE}\env\python.exe" -m pip install x'
+    assert [powershell.set_variable("A", value) for value in ("1", None)] == ['$env:A="1"', "$env:A=$null"]
+    elsewhere = Facts({"os": "windows", "executable": r"C:\Program Files\Python\python.exe"})
+    assert elsewhere.pip("install", "x<2") == r'C:\"Program Files"\Python\python.exe -m pip install "x<2"'
     assert (
         Facts(scrubbed({"executable": "/Users/one/my env/python"})).pip("install") == "~/'my env/python' -m pip install"
     )

@@ -2,6 +2,8 @@
 
 import importlib.util
 import itertools
+import sys
+import types
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from scenarios.parts import batches, mlp, sgd, squared_error
 from support.peak import peak_of
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import potluck
@@ -50,6 +54,51 @@ def test_the_fused_loss_follows_autocast():
     torch.testing.assert_close(*(with_gradients(f, hidden, weight) for f in (fused, expected)), atol=1e-2, rtol=0)
 
 
+def test_a_half_precision_loss_casts_the_head_once_each_way(monkeypatch):
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            casts.extend([func] * (func is torch.ops.aten._to_copy.default and args[0].numel() == weight.numel()))
+            return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(losses, "_VALUES_AT_A_TIME", 1)
+    casts, (hidden, weight, bias, target) = [], operands(torch.float32, rows=(640,))
+    with Casts():
+        losses.by_recomputing(hidden.bfloat16(), weight, target, bias, -100, 0.0).backward()
+    assert len(casts) == 2
+    assert losses.rows_at_a_time(128_000, on_gpu=True) > 2 * losses.rows_at_a_time(128_000, on_gpu=False)
+
+
+def test_the_recomputed_loss_has_second_derivatives():
+    *inputs, target = operands(rows=(5,), features=2, classes=3)
+    assert torch.autograd.gradgradcheck(lambda h, w, b: losses.by_recomputing(h, w, target, b, -100, 0.1), inputs)
+
+
+def test_a_kernel_that_makes_its_gradients_as_liger_does(monkeypatch):
+    """It makes none for the head unless `hidden` wants one, and scales them in place."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, hidden, weight):
+            with torch.enable_grad():
+                inputs = [part.detach().requires_grad_() for part in (hidden, weight)]
+                total = plain(*inputs, target, reduction="sum")
+            context.gradients = torch.autograd.grad(total, inputs) if hidden.requires_grad else (None, None)
+            return total.detach()
+
+        @staticmethod
+        def backward(context, gradient):
+            return tuple(part if part is None else part.mul_(gradient).clone() for part in context.gradients)
+
+    liger = types.SimpleNamespace(liger_fused_linear_cross_entropy=lambda *args, **_: Kernel.apply(*args[:2]))
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", liger)
+    hidden, weight, _, target = operands(torch.float32, rows=(40,))
+    expected = torch.autograd.grad(plain(hidden, weight, target, reduction="sum") / 7, weight)
+    for given in (hidden, hidden.detach()):
+        loss = checkpoint(losses.with_triton, given, weight, target, None, -100, 0.0, use_reentrant=False) / 7
+        for _ in range(2):
+            torch.testing.assert_close(torch.autograd.grad(loss, weight, retain_graph=True), expected)
+
+
 def test_shapes_that_do_not_fit_are_named():
     hidden, weight, _, target = operands()
     with pytest.raises(potluck.PotluckError, match=r"hidden \[3, 50, 8\], weight \[8, 301\]"):
@@ -60,13 +109,20 @@ def test_shapes_that_do_not_fit_are_named():
 def test_the_triton_kernel_under_its_interpreter(shell):
     source = """
         import torch
-        from test_savers import losses, operands, plain, with_gradients
+        from quick.parallel.test_memory_savers import losses, operands, plain, with_gradients
 
         *inputs, target = hidden, weight, bias, _ = operands(torch.float32, rows=(40,))
         for smoothing in (0.0, 0.1):
             fused = losses.with_triton(hidden, weight, target, bias, -100, smoothing)
             expected = plain(hidden, weight, target, bias, reduction="sum", label_smoothing=smoothing)
             torch.testing.assert_close(*(with_gradients(f, *inputs) for f in (fused, expected)), atol=1e-4, rtol=1e-5)
+        for inputs in (inputs, inputs[1:], inputs[:1]):
+            given = [part if any(part is one for one in inputs) else part.detach() for part in (hidden, weight, bias)]
+            fused = losses.with_triton(*given[:2], target, given[2], -100, 0.0) / 7
+            expected = torch.autograd.grad(plain(hidden, weight, target, bias, reduction="sum") / 7, inputs)
+            for _ in range(2):
+                gradients = torch.autograd.grad(fused, inputs, retain_graph=True)
+                torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-5)
     """
     shell.python(shell.script(source), env={"TRITON_INTERPRET": "1"}).succeeds()
 

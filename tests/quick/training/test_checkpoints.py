@@ -291,3 +291,33 @@ def test_a_full_disk_loses_nothing(fill_disk, capsys):
     assert capsys.readouterr().err.count("Training goes on") == 2
     assert os.listdir("disk/saved") == ["000001-step0"]
     assert not loaded("disk/saved").any()
+
+
+class SavesItsScales(torch.nn.Linear):
+    """As bitsandbytes' Linear4bit does, with no way to load them."""
+
+    scale = 2.0
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight.absmax"] = torch.tensor([self.scale])
+
+
+def quantised(library, seed):
+    torch.manual_seed(seed)
+    if library == "stand-in":
+        base = SavesItsScales(64, 64).requires_grad_(False)
+        base.scale += seed
+    else:
+        base = pytest.importorskip(library).nn.Linear4bit(64, 64, quant_type="nf4").requires_grad_(False).to("cpu")
+    return torch.nn.Sequential(torch.nn.Linear(4, 64), base, torch.nn.Linear(64, 2))
+
+
+@pytest.mark.parametrize("library", ["stand-in", "bitsandbytes"])
+def test_a_4_bit_model_resumes_on_the_same_base_only(library):
+    unbroken = fit(potluck.Run(), quantised(library, 0), batches(8, 4))
+    fit(potluck.Run(checkpoint_dir="saved"), quantised(library, 0), batches(8, 4), epochs=1)
+    with pytest.raises(potluck.PotluckError, match=r"other values for 1\.weight\.absmax.*same base model"):
+        potluck.Run(checkpoint_dir="saved").prepare(quantised(library, 1))
+    resumed = fit(potluck.Run(checkpoint_dir="saved"), quantised(library, 0), batches(8, 4))
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)

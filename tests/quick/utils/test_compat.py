@@ -61,6 +61,29 @@ def test_every_name_in_compat_is_tested_here():
         assert [name for name in functions if f"{path.stem}.{name}(" not in here] == []
 
 
+def test_accelerates_device_hooks():
+    from accelerate import hooks
+
+    layer, placing = nn.Linear(1, 1), hooks.AlignDevicesHook("cpu")
+    assert accelerate_compat.device_hooks(layer) == []
+    assert accelerate_compat.device_hooks(hooks.add_hook_to_module(layer, placing)) == [placing]
+    assert placing in accelerate_compat.device_hooks(hooks.add_hook_to_module(layer, hooks.ModelHook(), append=True))
+
+
+def test_fsdp_gives_an_unused_parameter_zeros():
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
+    try:
+        layer = nn.Linear(2, 2)
+        layer.unused = nn.Parameter(torch.ones(2))
+        torch_compat.reduce_unused_parameters(fully_shard(layer, mesh=dist.init_device_mesh("cpu", (1,))))
+        layer(torch.ones(2)).sum().backward()
+        assert layer.unused.grad.to_local().tolist() == [0, 0]
+    finally:
+        dist.destroy_process_group()
+
+
 def test_torchs_tensors():
     tensor, sparse = torch.zeros(4), torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
     users, view = torch_compat.storage_users(tensor), tensor[:2]

@@ -88,3 +88,18 @@ def test_a_divided_language_model_learns_as_a_whole_one_does(shell, monkeypatch,
     torch.testing.assert_close(divided.logits, whole.logits, atol=1e-3, rtol=0)
     assert divided.logits.dtype == torch.float32
     assert divided.loss < 0.7 * before.loss
+
+
+@pytest.mark.parametrize("kind", ["albert", "bert", "distilbert", "roberta", "gpt2"])
+def test_the_ready_mask_changes_no_result(kind):
+    import finetune_text
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9, "pad_token_id": 0}
+    model = transformers.AutoModelForSequenceClassification.from_config(
+        transformers.AutoConfig.for_model(kind, **sizes)
+    )
+    ids = torch.tensor([[3, 4, 5, 6], [7, 8, 0, 0]])
+    batch = {"input_ids": ids, "attention_mask": (ids > 0).long()}
+    ready = finetune_text.with_ready_mask(batch, model.eval())
+    assert ready["attention_mask"].dim() == (2 if kind == "gpt2" else 4)
+    torch.testing.assert_close(model(**ready).logits, model(**batch).logits, atol=1e-7, rtol=0)

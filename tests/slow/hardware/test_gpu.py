@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from scenarios import dividing, like_plain, on_a_device
-from scenarios.runner import DIVIDING, SCENARIOS, play, scenarios_in
+from scenarios.runner import DIVIDING, SCENARIOS, applies, play, scenarios_in
 from support.plain import Plain, assert_within
 from support.processes import TESTS, Shell
 
@@ -100,7 +100,12 @@ def test_every_loop_in_float64(ranks_of, start, device, name):
 @needs_float64
 @pytest.mark.parametrize(
     ("start", "device", "name"),
-    [case(two, GPU, f"{strategy} {name}", strategy) for strategy in ("shard", "split") for name in DIVIDING],
+    [
+        case(two, GPU, f"{strategy} {name}", strategy)
+        for strategy in ("shard", "split")
+        for name in DIVIDING
+        if applies(name, strategy)
+    ],
 )
 def test_every_big_model_in_float64(ranks_of, start, device, name):
     strategy, scenario = name.split()

@@ -39,7 +39,7 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell):
         assert_like_one_process(function, *ranks)
     for sync in ("compressed", "local", "auto"):
         (method, loss, weights), (_, _, theirs) = (rank[sync] for rank in ranks)
-        assert method == sync or "sync auto:" in host.err
+        assert method == sync or (sync == "auto" and f"sync auto: {method}" in host.err)
         assert loss < 0.2
         torch.testing.assert_close(weights, theirs, atol=0, rtol=0)
 

@@ -235,3 +235,24 @@ def test_ranks_exit_cleanly_when_gloos_threads_lag(shell):
             assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
     """
     shell.python(shell.script(source), env={"GLOO_SOCKET_IFNAME": "lo"}).succeeds()
+
+
+def test_a_torch_without_the_watchdogs_counter_gets_a_note(shell):
+    source = "import torch.distributed as dist\ndel dist.ProcessGroup._get_sequence_number_for_group\n" + START
+    assert launch(shell, source + "run.mean(1.0)").succeeds().err.count("if the run hangs it will not say where") == 1
+
+
+def test_a_gloo_without_a_transport_asks_for_a_later_torch(shell):
+    source = """
+        import potluck, torch.distributed as dist
+        def as_on_windows(*_, **__): raise RuntimeError("makeDeviceForHostname(): unsupported gloo device")
+        dist.init_process_group = as_on_windows
+        potluck.Run()
+    """
+    assert "install torch 2.11 or later" in launch(shell, source).error()
+
+
+@pytest.mark.parametrize("command", ["launch", "join"])
+def test_a_missing_argument_is_named(shell, command):
+    said = shell.potluck(command).fails().err
+    assert "Missing argument" in said and "Traceback" not in said

@@ -1,6 +1,7 @@
 """Shares that follow speed, and `--sync auto`, between real processes."""
 
 import json
+import re
 
 SLOW_RANK = """
 import json, sys, time, potluck
@@ -83,3 +84,22 @@ def test_auto_goes_local_on_a_slow_link(shell):
     ).succeeds()
     assert "sync auto: local" in process.err
     assert "normalises each share apart under local sync" in process.err
+
+
+def test_auto_makes_its_choice_in_a_loop_without_a_loader(shell):
+    source = """
+        import time, torch, potluck
+        run, model = potluck.Run(), torch.nn.Linear(512, 256)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters()))
+        for _ in range(15):
+            time.sleep(0.5 if run.step == 0 else 0.01)
+            run.backward(model(torch.ones(512)).mean(), count=1)
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    said = (
+        shell.potluck("launch", "--cpu", "--virtual", 2, "--link", "10mbit,10ms", shell.script(source)).succeeds().err
+    )
+    assert "compressed while it times them" in said
+    assert re.search(r"sync auto: (local|compressed)\. A step computes for", said)
+    assert "shares now" not in said

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from scenarios import dividing
-from scenarios.runner import DIVIDING, play, scenarios_in
+from scenarios.runner import DIVIDING, applies, play, scenarios_in
 from support.plain import Plain, assert_within
 from support.processes import TESTS, Shell, posix_only
 from support.training import SAVING, TRAINEE, assert_weights_are_plains, order
@@ -63,6 +63,7 @@ def played(arrangement, folder):
         for arrangement, (_, _, strategies, _, names) in ARRANGEMENTS.items()
         for strategy in strategies.split(",")
         for name in names
+        if applies(name, strategy)
     ],
 )
 def test_scenario(arrangement, strategy, name, tmp_path_factory):
@@ -144,7 +145,7 @@ def test_a_split_pool_that_loses_a_machine_goes_back_to_its_checkpoint(shell):
 def test_a_pool_of_two_replicas_that_loses_a_machine_goes_on_with_one(shell):
     shell.env["POTLUCK_TEST_SILENCE"] = "3"
     order(die_at=7)
-    options = "--strategy", "split", "--replicas", 2, "--machines", 3, "--no-progress", *SAVING
+    options = "--strategy", "shard", "--replicas", 2, "--machines", 3, "--no-progress", *SAVING
     host, invite = shell.host(*options, TRAINEE)
     dying = shell.join(invite, TRAINEE)
     host.wait_for("2 of 3 machines")

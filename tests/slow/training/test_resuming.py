@@ -1,5 +1,6 @@
 """Real processes that crash, are told to stop, and start again."""
 
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -58,6 +59,23 @@ def test_a_signal_saves_at_the_next_step(shell, how, status):
     assert len(steps_in(first)) in (7, 8)
     assert steps_in(first, shell.python(TRAINEE).succeeds()) == plain_steps()
     assert_weights_are_plains()
+
+
+@posix_only
+@pytest.mark.fresh
+@pytest.mark.parametrize(("context", "name"), [("spawn", "SIGINT"), ("fork", "SIGTERM")])
+def test_a_signal_that_reaches_the_loaders_workers_too_still_saves(shell, context, name):
+    loading = {"num_workers": 1, "prefetch_factor": 1, "multiprocessing_context": context}
+    order(pause_at=1, loading=loading)
+    first = launch(shell, 2, "--checkpoint-dir", "saved", "--accumulate", 3).wait_for("step 1")
+    os.killpg(first.popen.pid, getattr(signal, name))
+    first.wait_for("saving at the next step")
+    Path("go").touch()
+    assert "stopped on request, and saved step 2" in first.fails().err.splitlines()[-1]
+    assert "Traceback" not in first.err
+    order()
+    batches = [batch for _, batch in steps_in(first, launch(shell, 1, "--checkpoint-dir", "saved").succeeds())]
+    assert batches == [batch for _, batch in plain_steps()]
 
 
 @posix_only

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from potluck.cli.plan.cards import Card
 from potluck.config.settings import Settings
+from potluck.hardware import transfer
 from potluck.hardware.autocast import Autocast
 from potluck.hardware.emulation import ProductsInFp32
 from potluck.parallel.footprint.peaks import Footprint
 from potluck.parallel.footprint.trace import Trace, at_batch
 from potluck.parallel.memory.apply import apply_savers
-from potluck.utils import tree
 from potluck.utils.log import Notes
 
 #: The parts of a data sheet's rates that training reaches. These are guesses.
@@ -79,7 +79,7 @@ def time_steps(
     apply_savers(model, asked, False, int, Notes(speaks=False))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = _OPTIMIZERS.get(optimizer_name, _OPTIMIZERS["adamw-fused"])(trained, lr=1e-6)
-    autocast, batch = Autocast(device, precision), tree.to_device(workload.batch(samples), device)
+    autocast, batch = Autocast(device, precision), transfer.to_device(workload.batch(samples), device)
 
     def compute() -> None:
         with autocast():

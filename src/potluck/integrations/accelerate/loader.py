@@ -16,6 +16,7 @@ from potluck.data.loader_pass import LoaderPass, LoaderPosition
 from potluck.data.loader_proxy import LoaderProxy
 from potluck.data.prepare import require_same_data
 from potluck.data.shares import Share, cut, span
+from potluck.hardware import transfer
 from potluck.integrations.accelerate import samplers
 from potluck.integrations.accelerate.batching import BatchingRules, GlobalBatch, LastBatch
 from potluck.integrations.accelerate.operations import synchronize_rng_states
@@ -151,7 +152,7 @@ class AccelerateLoader(LoaderProxy):
                 (batch, self.share), current = current, next(batches, None)
                 self.end_of_dataloader = self.share.is_last = current is None
                 loop_tracker.advance(loop, self.share)
-                yield tree.to_device(batch, runtime.device) if self._moves else batch
+                yield transfer.to_device(batch, runtime.device, runtime.notes) if self._moves else batch
                 for hook in on_want:
                     hook(loop)
             self.iteration, loop.is_finished = self.iteration + 1, True

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from potluck.hardware import transfer
 from potluck.hardware.module import module_of
 from potluck.integrations import process
 from potluck.utils import tree, wire
@@ -115,7 +116,7 @@ def send_to_device(
     """Move the tensors in a nested value to `device`, except those under `skip_keys`."""
     skipped = [skip_keys] if isinstance(skip_keys, str) else skip_keys or []
     if not skipped or (parts := tree.children(tensor)) is None:
-        return tree.to_device(tensor, torch.device(device))  # type: ignore[no-any-return]
+        return transfer.to_device(tensor, torch.device(device))  # type: ignore[no-any-return]
     moved = {
         key: part if key in skipped else send_to_device(part, device, False, skipped) for key, part in parts.items()
     }

@@ -67,8 +67,9 @@ class PrepareMixin(SavingMixin):
         if device_placement is not None and len(device_placement) != len(args):
             raise SettingError(f"device_placement has {len(device_placement)} entries for {len(args)} objects.")
         # Models first, since an optimizer's state follows its parameters; schedulers last, to find their optimizers.
-        prepared = [self.prepare_model(item) if isinstance(item, nn.Module) else item for item in args]
-        for number, (item, moves) in enumerate(zip(args, device_placement or [None] * len(args), strict=True)):
+        pairs = list(zip(args, device_placement or [None] * len(args), strict=True))
+        prepared = [self.prepare_model(item, moves) if isinstance(item, nn.Module) else item for item, moves in pairs]
+        for number, (item, moves) in enumerate(pairs):
             if isinstance(item, DataLoader):
                 prepared[number] = self.prepare_data_loader(item, moves)
             elif isinstance(item, Optimizer):
@@ -77,10 +78,10 @@ class PrepareMixin(SavingMixin):
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
-        """The model itself, with no wrapper around it."""
+        """The model itself, with no wrapper around it; on this rank's device unless `device_placement` is False."""
         plain = uncompiled(model)
         if not any(plain is uncompiled(known) for known in self._models):
-            self._runtime.add_model(model)
+            self._runtime.add_model(model, self.device_placement if device_placement is None else device_placement)
             self._models.append(model)
         return torch.compile(model, backend=self._compiler) if self._compiler and model is plain else model
 
@@ -151,7 +152,7 @@ class PrepareMixin(SavingMixin):
         used = _leaves_of(loss)
         for model in [model for released in self._released if (model := released()) is not None]:
             if any(id(parameter) in used for parameter in model.parameters()):
-                self.prepare_model(model)
+                self.prepare_model(model, device_placement=False)
 
     def _may_step(self, optimizer: Optimizer) -> bool:
         runtime = self._runtime

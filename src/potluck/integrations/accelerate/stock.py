@@ -54,6 +54,12 @@ def _patch_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
         launcher_client.report(launcher_client.RUNNING)
         info = process.this_process_info(cpu)
         device = claim_device(info, Notes(speaks=False))
+        if _ddp_cannot_use(info, device):
+            _notes(info.local_rank == 0).once(
+                f"Accelerate cannot sum {device.type} tensors over these ranks, so they run on the CPU. To use the "
+                f"GPU: {_FIX}"
+            )
+            device, cpu = torch.device("cpu"), True
         variables = {"ACCELERATE_TORCH_DEVICE": str(device), "LOCAL_RANK": str(info.local_rank)}
         if info.world_size == 1 and torch.accelerator.device_count() == int(device.type != "cpu"):
             # Nothing to choose, and this variable would have it open a group of one.
@@ -86,6 +92,17 @@ def _needs_our_group(info: ProcessInfo, device: torch.device) -> bool:
     return device.type in ("cpu", "mps") or info.virtual or info.pool_port is not None or not has_nccl
 
 
+def _ddp_cannot_use(info: ProcessInfo, device: torch.device) -> bool:
+    """Gloo and the pool carry only CPU and CUDA tensors. Potluck's own loops copy the others through the CPU."""
+    is_potlucks = process.has_runtime() or "potluck.integrations.transformers.trainer" in sys.modules
+    return (
+        info.world_size > 1
+        and device.type not in ("cpu", "cuda")
+        and _needs_our_group(info, device)
+        and not is_potlucks
+    )
+
+
 def _patch_settings(state: Any, partial: Any) -> None:
     plain = state.__init__
 
@@ -100,7 +117,10 @@ def _patch_settings(state: Any, partial: Any) -> None:
             vars(self).update(vars(partial(cpu)))
             return
         if accelerate_compat.is_from_an_accelerator(options) and launcher_client.is_connected():
-            mixed_precision = _apply_settings(process.this_process_info(cpu), mixed_precision)
+            info = process.this_process_info(cpu)
+            if _ddp_cannot_use(info, claim_device(info, Notes(speaks=False))):
+                info = process.this_process_info(cpu=True)
+            mixed_precision = _apply_settings(info, mixed_precision)
         plain(self, mixed_precision, cpu, *args, **options)
 
     state.__init__ = start

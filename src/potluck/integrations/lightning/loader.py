@@ -45,7 +45,7 @@ class LightningLoader:
         else:
             self._batches = self._prepared.resume_from(LoaderPosition.from_dict(resume["pass"]))
             randomness.set_states(resume["random"])
-            randomness.diverge_from_main(self._runtime.comm)
+            self._prepared.diverge_from_main(resume["pass"]["batches"])
         return self._follow(self._batches)
 
     def close(self) -> None:

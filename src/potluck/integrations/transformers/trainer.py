@@ -21,6 +21,8 @@ from torch import Tensor
 from transformers.trainer_callback import ExportableState
 
 from potluck.data.shares import Share
+from potluck.hardware import float64
+from potluck.hardware.transfer import upload
 from potluck.integrations.accelerate import absent, stock
 from potluck.integrations.accelerate.accelerator import Accelerator
 from potluck.integrations.accelerate.loader import AccelerateLoader, skip_first_batches
@@ -161,8 +163,8 @@ class Trainer(transformers.Trainer):
             parts = [mine / max(total, 1) for mine, total in zip(own, totals, strict=True)]
             # Right whether the model divides its sum by this, or ignores it and takes its own mean.
             counts = [sum(totals) * part or 1 for part in parts]
-            exact = torch.float32 if device.type == "mps" else torch.float64
-            counts = [torch.tensor(count, dtype=exact, device=device) for count in counts]
+            exact = torch.float64 if float64.is_supported(device) else torch.float32
+            counts = [upload(torch.tensor(count, dtype=exact), device) for count in counts]
         self._coming = deque(zip(shares, parts, counts, strict=True))
         return batches, count
 

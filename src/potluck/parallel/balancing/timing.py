@@ -9,7 +9,7 @@ import torch
 from potluck.data.callback import Callback
 from potluck.data.loader_pass import LoaderPass
 from potluck.data.loop_tracker import LoopTracker
-from potluck.distributed.communicator import CommStats
+from potluck.distributed.communicator import Communicator
 from potluck.hardware.headroom import Headroom
 
 TIMING = struct.Struct("<IIIffff")
@@ -19,7 +19,7 @@ class StepTiming(NamedTuple):
     #: Samples that this rank computed, fillers included, and samples in the whole step. Zero: nothing was measured.
     size: int = 0
     total: int = 0
-    #: The most samples that its memory would hold.
+    #: The most samples that its memory would hold. Zero: the loop has no prepared loader, and so no shares.
     limit: int = 0
     #: Seconds in loading, forward and backward, which grow with the share.
     scaling: float = 0.0
@@ -36,16 +36,17 @@ class StepTiming(NamedTuple):
 
 class StepTimer(Callback):
     def __init__(
-        self, loop_tracker: LoopTracker, stats: CommStats, device: torch.device, headroom: Headroom, syncs: bool
+        self, loop_tracker: LoopTracker, comm: Communicator, device: torch.device, headroom: Headroom, syncs: bool
     ) -> None:
         """`syncs`: wait for the device before reading the clock. That keeps the CPU from running ahead of it."""
         self._loop_tracker = loop_tracker
-        self._stats = stats
+        self._stats, self._ranks = comm.stats, comm.size
         self._device = device
         self._headroom = headroom
-        self._syncs = syncs and device.type in ("cuda", "xpu", "mps")
+        self._syncs = syncs and device.type not in ("cpu", "xla")
         self._latest = StepTiming()
         self._is_warm = False
+        self._to_latest_backward = 0.0
         self._reset()
 
     def _reset(self) -> None:
@@ -56,8 +57,8 @@ class StepTimer(Callback):
 
     @property
     def seconds_so_far(self) -> float:
-        """In the step under way, up to the end of its latest backward."""
-        return self._scaling
+        """In the latest step, up to the end of its latest backward."""
+        return self._to_latest_backward
 
     def take(self) -> StepTiming:
         """The last finished step, once."""
@@ -70,7 +71,11 @@ class StepTimer(Callback):
         self._wait_for_device()
         now = self._working_time()
         self._scaling, self._mark = self._scaling + now - self._mark, now
+        self._to_latest_backward = self._scaling
         self._has_batch, self._ends_step = True, ends_step
+        if not self._loop_tracker.open:
+            # Each rank brings its own batch, and a step lasts from one backward to the next.
+            self._end_batch(1, self._ranks, has_shares=False)
 
     def sum_ended(self) -> None:
         """NCCL waits on the device, where no clock of ours sees it."""
@@ -83,20 +88,22 @@ class StepTimer(Callback):
             self._reset()
 
     def on_batch_end(self, loop: LoaderPass) -> None:
-        if not self._has_batch or loop.share is None:
-            return
-        size = max(loop.share.size, 1)
-        self._size, self._total, self._batches = self._size + size, self._total + loop.share.total, self._batches + 1
+        if self._has_batch and loop.share is not None:
+            self._end_batch(max(loop.share.size, 1), loop.share.total, has_shares=True)
+
+    def _end_batch(self, size: int, total: int, has_shares: bool) -> None:
+        self._size, self._total, self._batches = self._size + size, self._total + total, self._batches + 1
         self._has_batch, self._largest = False, max(self._largest, size)
         if not self._ends_step:
             return
-        self._wait_for_device()
+        if has_shares:
+            self._wait_for_device()
         began, waited, coding = self._began
         if self._is_warm:
             self._latest = StepTiming(
                 self._size,
                 self._total,
-                self._headroom.most_samples(self._largest) * self._batches,
+                self._headroom.most_samples(self._largest) * self._batches if has_shares else 0,
                 self._scaling,
                 max(0.0, self._working_time() - began - self._scaling),
                 self._stats.coding - coding,

@@ -102,7 +102,7 @@ class AutoTuner:
                 self._choose(self._load)
             if self._owes_forecast:
                 self._forecast_local(self._load, timings)
-        if self._trial is not None:
+        if self._trial is not None or not timings[0].limit:
             return
         if self._balancer is not None and self._balancer.update(timings):
             self._proportions.current = self._balancer.proportions
@@ -129,7 +129,7 @@ class AutoTuner:
         timings = typical(self.recent) if trial is None else trial.timings()
         step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(timings)
         expected = forecast(load, job, "local", step, choice.seconds_alone(timings, self._topology.machines))
-        is_long = job.steps is None or job.steps >= _STEPS_FOR_A_TRIAL
+        is_long = latest[0].limit and (job.steps is None or job.steps >= _STEPS_FOR_A_TRIAL)
         if trial is None and self._balancer and expected.gain > 1 and is_long and ShareTrial.is_possible(timings):
             self._trial = ShareTrial(self._proportions.current) if self._balancer.windows else None
         else:

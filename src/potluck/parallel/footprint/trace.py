@@ -207,7 +207,7 @@ class _Kernels(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is linear_cross_entropy:
-            return _FusedLoss.apply(args[0].to(product_dtype(args[0])), args[1])
+            return _FusedLoss.apply(args[0].to(product_dtype(args[0])), args[1], self._on_gpu)
         if not self._on_gpu:
             return func(*args, **kwargs)
         if func is functional.scaled_dot_product_attention:
@@ -224,9 +224,9 @@ class _FusedLoss(torch.autograd.Function):
     """The memory and arithmetic of `linear_cross_entropy`, whose chunks would be too many to trace."""
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+    def forward(context: Any, hidden: Tensor, weight: Tensor, on_gpu: bool) -> Tensor:
         rows, trains = hidden.reshape(-1, weight.shape[1]), context.needs_input_grad[1]
-        chunk = weight.new_empty(rows_at_a_time(weight), len(weight))
+        chunk = weight.new_empty(rows_at_a_time(len(weight), on_gpu), len(weight))
         # As many multiplications as the logits and their two gradients take, with no large result.
         for _ in range(2 + trains):
             rows.T[:1].expand(len(weight), -1) @ rows
@@ -235,7 +235,7 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(None if part is None else part * gradient.to(part.dtype) for part in context.saved_tensors)
+        return *(None if part is None else part * gradient.to(part.dtype) for part in context.saved_tensors), None
 
 
 @contextlib.contextmanager

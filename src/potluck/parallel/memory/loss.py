@@ -2,13 +2,13 @@
 
 import functools
 import importlib.util
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
-from torch.utils.checkpoint import checkpoint
 
 from potluck.utils.errors import SettingError
 
@@ -77,45 +77,115 @@ def with_triton(
 ) -> Tensor:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    total: Tensor = liger_fused_linear_cross_entropy(
-        hidden.contiguous(),
-        weight.to(hidden.dtype),
-        target,
-        None if bias is None else bias.to(hidden.dtype),
-        ignore_index=ignored,
-        label_smoothing=smoothing,
-        reduction="sum",
-        accum_dtype=torch.float32,
-    )
-    return total.float()
+    def total_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        options = {"ignore_index": ignored, "label_smoothing": smoothing, "accum_dtype": torch.float32}
+        total: Tensor = liger_fused_linear_cross_entropy(hidden, weight, target, bias, reduction="sum", **options)
+        return total.float()
+
+    operands = hidden.contiguous(), weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    if not torch.is_grad_enabled() or not any(part is not None and part.requires_grad for part in operands):
+        return total_of(*operands)
+    total: Tensor = _GradientsAtOnce.apply(total_of, *operands)
+    return total
+
+
+class _GradientsAtOnce(torch.autograd.Function):
+    """Runs a loss's own backward just once, with every input wanting a gradient.
+
+    liger makes the head's gradients only if `hidden` wants one too, and its backward scales what it saved in place.
+    """
+
+    @staticmethod
+    def forward(context: Any, total_of: Callable[..., Tensor], hidden: Tensor, *head: Tensor | None) -> Tensor:
+        wanted = True, *context.needs_input_grad[2:]
+        leaves = [
+            p if p is None else p.detach().requires_grad_(w) for p, w in zip((hidden, *head), wanted, strict=True)
+        ]
+        # Activation checkpointing's hooks must not reach this inner graph.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda part: part, lambda part: part):
+            total = total_of(*leaves)
+            total.backward()
+        context.save_for_backward(*(None if leaf is None else leaf.grad for leaf in leaves))
+        return total.detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(None if part is None else part * gradient for part in context.saved_tensors)
 
 
 def by_recomputing(
     hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignored: int, smoothing: float
 ) -> Tensor:
-    def loss_of(rows: Tensor, labels: Tensor) -> Tensor:
-        # Cast for each chunk, so that the chunks' gradients add up in the weight's own precision.
-        logits = functional.linear(rows, weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype))
+    def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return functional.cross_entropy(
             logits, labels, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
         )
 
-    chunks = zip(hidden.split(rows_at_a_time(weight)), target.split(rows_at_a_time(weight)), strict=True)
-    return torch.stack([checkpoint(loss_of, *c, use_reentrant=False, preserve_rng_state=False) for c in chunks]).sum()
+    total: Tensor = _Recomputed.apply(hidden, weight, bias, target, loss_of)
+    return total
+
+
+class _Recomputed(torch.autograd.Function):
+    """Backward makes each chunk's logits again. The head is cast once each way, and its gradient summed in fp32."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, loss_of: Any
+    ) -> Tensor:
+        context.save_for_backward(hidden, weight, bias, target)
+        context.loss_of, head = loss_of, _cast(weight, bias, hidden.dtype)
+        chunks = _chunks(hidden, target, weight)
+        return torch.stack([loss_of(functional.linear(rows, *head), labels) for rows, labels in chunks]).sum()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, target = context.saved_tensors
+        head, wide = _cast(weight, bias, hidden.dtype), torch.promote_types(hidden.dtype, torch.float32)
+        of_weight, of_bias = (
+            torch.zeros_like(part, dtype=wide) if wanted else None
+            for part, wanted in zip((weight, bias), context.needs_input_grad[1:3], strict=True)
+        )
+        of_hidden, is_differentiated = [], torch.is_grad_enabled()
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows, labels in _chunks(hidden, target, weight):
+                logits = functional.linear(rows, *head).requires_grad_()
+                with torch.enable_grad():
+                    loss = context.loss_of(logits, labels)
+                (of_logits,) = torch.autograd.grad(loss, logits, gradient, create_graph=is_differentiated)
+                if context.needs_input_grad[0]:
+                    of_hidden.append(of_logits @ head[0])
+                if of_weight is not None:
+                    of_weight.add_(of_logits.T @ rows)
+                if of_bias is not None:
+                    of_bias.add_(of_logits.sum(0, dtype=wide))
+        return torch.cat(of_hidden) if of_hidden else None, of_weight, of_bias, None, None
+
+
+def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def _chunks(hidden: Tensor, target: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    rows = rows_at_a_time(len(weight), on_gpu=not weight.is_cpu)
+    return zip(hidden.split(rows), target.split(rows), strict=True)
 
 
 def _with_torch(hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignored: int, _: float) -> Tensor:
     options = torch.nn.LinearCrossEntropyOptions(
-        batch_chunk_size=min(rows_at_a_time(weight), len(target)), chunking_method=None, allow_retain_graph=True
+        batch_chunk_size=min(rows_at_a_time(len(weight), not weight.is_cpu), len(target)),
+        chunking_method=None,
+        allow_retain_graph=True,
     )
     return functional.linear_cross_entropy(
         hidden, weight, target, linear_bias=bias, reduction="sum", ignore_index=ignored, options=options
     )
 
 
-def rows_at_a_time(weight: Tensor) -> int:
-    return max(64, _VALUES_AT_A_TIME // len(weight))
+def rows_at_a_time(classes: int, on_gpu: bool) -> int:
+    """Each chunk reads the whole head, and a GPU needs more rows to hide that."""
+    return max(256 if on_gpu else 64, _VALUES_AT_A_TIME // classes)
 
 
 def _torch_can() -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from potluck.hardware.memory import in_cpu_memory
+from potluck.hardware.transfer import Download, copy_to_device
 from potluck.parallel.strategies.base import Strategy
 from potluck.utils.errors import PotluckError
 from potluck.utils.patching import wrap_step
@@ -31,15 +32,17 @@ def offload(optimizer: Optimizer, strategy: Callable[[], Strategy]) -> None:
         def copy_of(parameter: Tensor) -> Tensor:
             if parameter.grad is None:
                 return _hollow(parameter)
-            clone = local(parameter).detach().cpu().requires_grad_()
-            clone.grad = local(parameter.grad).cpu()
+            clone = next(copies).requires_grad_()
+            clone.grad = next(copies)
             return clone
 
+        trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        copies = iter(Download([local(part) for p in trained for part in (p, p.grad)]).wait())
         with in_cpu_memory(), _with_clones(optimizer, copy_of) as pairs:
             result = plain(*args, **kwargs)
             for parameter, clone in pairs:
                 if clone.grad is not None:
-                    local(parameter).detach().copy_(clone.detach())
+                    copy_to_device(local(parameter).detach(), clone.detach())
         return result
 
     wrap_step(optimizer, step)

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from potluck.data.loader_pass import LoaderPass
 from potluck.distributed.communicator import Communicator
-from potluck.hardware import memory, placement
+from potluck.hardware import memory, placement, transfer
 from potluck.parallel.sync.base import SyncContext, SyncMethod
-from potluck.utils import tree
+from potluck.utils.log import Notes
 from potluck.utils.plain_model import load_weights, weights_of
 
 #: Gives the values of a checkpoint's tensor, which may still be on rank 0. All ranks call it alike.
@@ -25,6 +25,8 @@ class PrepareOptions:
 
     dtype: torch.dtype | None = None
     placement: Mapping[str, int] | None = None
+    #: If not, the script has put the model where it wants it.
+    moves: bool = True
     #: Bytes that each module keeps for backward, by name, without its children's. Only rank 0 calls it.
     activations: Callable[[], Mapping[str, int]] = dict
 
@@ -44,15 +46,17 @@ class Strategy:
     #: Of the ranks that compute one loss, only one counts it.
     loss_factor = 1.0
 
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
+    def __init__(self, comm: Communicator, device: torch.device, notes: Notes) -> None:
         self.comm = comm
+        self.notes = notes
         self.device = device
         #: The ranks that run this rank's layers on the other shares.
         self.data_parallel_group = comm
 
     def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
         """Put the model on the devices. Gives the parameters that were replaced, by the old one's id."""
-        placement.move_model(model, self.device, options.dtype)
+        if options.moves:
+            placement.move_model(model, self.device, options.dtype)
         memory.count_as_on_device([*model.parameters(), *model.buffers()])
         return {}
 
@@ -69,7 +73,7 @@ class Strategy:
         placement.move_state(optimizer)
 
     def batch_to_device(self, batch: Any, loop: LoaderPass) -> Any:
-        return tree.to_device(batch, self.device)
+        return transfer.to_device(batch, self.device, self.notes)
 
     def prepare_loss(self, loss: Tensor, count: Any) -> Tensor:
         """What to run backward on, given the script's loss."""

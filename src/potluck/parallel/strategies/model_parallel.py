@@ -19,14 +19,15 @@ from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMet
 from potluck.parallel.sync.exact import in_buckets
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 from potluck.utils.plain_model import plain_key, plain_state
 
 
 class ModelParallelStrategy(Strategy):
     is_model_parallel = True
 
-    def __init__(self, comm: Communicator, device: torch.device, replicas: int) -> None:
-        super().__init__(comm, device)
+    def __init__(self, comm: Communicator, device: torch.device, notes: Notes, replicas: int) -> None:
+        super().__init__(comm, device, notes)
         width = comm.size // replicas
         self.model_parallel_group = subgroup(
             comm, [list(range(start, start + width)) for start in range(0, comm.size, width)]

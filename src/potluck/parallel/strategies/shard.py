@@ -21,6 +21,7 @@ from potluck.parallel.strategies.shard_units import shard_units
 from potluck.utils import tree
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
+from potluck.utils.log import Notes
 
 
 class ShardStrategy(ModelParallelStrategy):
@@ -28,8 +29,8 @@ class ShardStrategy(ModelParallelStrategy):
     shards_weights = True
     sums_in_backward = True
 
-    def __init__(self, comm: Communicator, device: torch.device, replicas: int) -> None:
-        super().__init__(comm, device, replicas)
+    def __init__(self, comm: Communicator, device: torch.device, notes: Notes, replicas: int) -> None:
+        super().__init__(comm, device, notes, replicas)
         if any(kind == "mps" for kind in comm.all_gather_json("sharding", device.type)):
             raise PotluckError("PyTorch's FSDP does not run on Apple GPUs. Use --strategy split, or --cpu.")
         self._mesh = DeviceMesh.from_group(
@@ -79,8 +80,7 @@ class ShardStrategy(ModelParallelStrategy):
             module.set_force_sum_reduction_for_comms(True)
             module.set_custom_all_gather(exchange := _FsdpCollectives(self, name or "the model"))
             module.set_custom_reduce_scatter(exchange)
-            if hasattr(module, "set_reduce_scatter_unused_params"):
-                module.set_reduce_scatter_unused_params(True, recurse=False)
+            torch_compat.reduce_unused_parameters(module)
             self._watch_use(module, news)
             _gather_first_outside_inference(module)
         return {id(old): news[key] for key, old in olds.items()}
@@ -130,6 +130,25 @@ class ShardStrategy(ModelParallelStrategy):
                 new = group["params"][position] = self.current(old)
                 if new is not old and old in optimizer.state:
                     optimizer.state[new] = self.local_state(new, optimizer.state.pop(old), on_cpu=False)
+            self._choose_kernels(optimizer, group)
+
+    def _choose_kernels(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        """One kernel cannot take sharded and whole tensors together. foreach is a GPU's default."""
+        if not any(map(self.divides, group["params"])):
+            return
+        is_mixed = any(parameter.dim() and not self.divides(parameter) for parameter in group["params"])
+        lacks_fused = not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+        for flag in ("foreach", "fused"):
+            if flag in group and (is_mixed or (flag == "fused" and lacks_fused)):
+                if group[flag] and is_mixed:
+                    self.notes.once(
+                        f"{flag}=True is set aside for an optimizer's group that holds both sharded and whole weights. "
+                        "To keep it, give the weights that are outside the model a group of their own."
+                    )
+                elif group[flag]:
+                    self.notes.once(f"fused=True is set aside: {type(optimizer).__name__} cannot fuse sharded weights.")
+                # None would choose foreach again; and with only `fused` False, torch would not choose it.
+                group[flag] = False if is_mixed else None
 
     def current(self, parameter: Tensor) -> Tensor:
         return self._successors.get(id(parameter), (None, parameter))[1]

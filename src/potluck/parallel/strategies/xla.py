@@ -18,6 +18,7 @@ from potluck.data.callback import Callback
 from potluck.data.loader_pass import LoaderPass
 from potluck.data.loop_tracker import LoopTracker
 from potluck.distributed.communicator import Communicator
+from potluck.hardware import transfer
 from potluck.parallel import batchnorm
 from potluck.parallel.strategies.base import PrepareOptions, Strategy
 from potluck.utils import tree
@@ -27,12 +28,11 @@ from potluck.utils.patching import ForwardPatch
 
 class XlaStrategy(Strategy, Callback):
     def __init__(self, comm: Communicator, device: torch.device, loop_tracker: LoopTracker, notes: Notes) -> None:
-        super().__init__(comm, device)
+        super().__init__(comm, device, notes)
         chips = torch_xla.runtime.global_runtime_device_count()
         notes.once(f"XLA: {chips} {torch_xla.runtime.device_type()} device(s) share each batch, from this one process.")
         self._mesh = spmd.Mesh(np.arange(chips), (chips,), ("batch",))
         self._loop_tracker = loop_tracker
-        self._notes = notes
         self._models: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
         #: By loader: the size of its first batch, and why its batches may not be padded, or "" if they may.
@@ -73,7 +73,7 @@ class XlaStrategy(Strategy, Callback):
                 loop.share.padding, size = full - size, full
             elif size < full and loop.name in self._obstacles:
                 reason = self._obstacles[loop.name] or "it holds more than tensors"
-                self._notes.once(f"a short batch is not padded, so XLA compiles once more: {reason}.")
+                self.notes.once(f"a short batch is not padded, so XLA compiles once more: {reason}.")
             self._mask = self._spread((torch.arange(size) < loop.share.size).float(), size)
         return tree.map_leaves(lambda leaf: self._spread(leaf, size), batch)
 
@@ -93,7 +93,7 @@ class XlaStrategy(Strategy, Callback):
     on_pass_end = on_batch_end
 
     def _spread(self, leaf: Any, size: int) -> Any:
-        moved = tree.to_device(leaf, self.device)
+        moved = transfer.to_device(leaf, self.device)
         if _has_rows(moved, size):
             spmd.mark_sharding(moved, self._mesh, ("batch", *[None] * (moved.dim() - 1)))
         return moved

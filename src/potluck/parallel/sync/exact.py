@@ -4,12 +4,14 @@ Nobody declares which parameters a loss uses. The buckets hold those that the pr
 compare what this one used, and a second round sums whatever the buckets missed.
 """
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from potluck.distributed.communicator import Communicator, HeaderExchange, Work
+from potluck.hardware.transfer import Download
 from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.utils import wire
 from potluck.utils.compat import torch_compat
@@ -67,29 +69,38 @@ class _BucketedSum:
         self._exchange: HeaderExchange | None = None
         self._overlaps = False
         self._used: set[int] = set()
+        #: Buckets that are on their way to the CPU, and those that are being summed.
+        self._staged: deque[tuple[list[int], Tensor, Download | None]] = deque()
         self._sent: list[tuple[list[int], Tensor, Work]] = []
 
     def begin(self, exchange: HeaderExchange, overlap: bool) -> None:
         self._exchange, self._overlaps = exchange, overlap
-        self._used, self._sent = set(), []
+        self._used, self._staged, self._sent = set(), deque(), []
 
     def on_gradient(self, key: int) -> None:
         self._used.add(key)
-        while self._overlaps and len(self._sent) < len(self._plan):
-            bucket = self._plan[len(self._sent)]
+        self._send_staged(waits=False)
+        while self._overlaps and self._packed < len(self._plan):
+            bucket = self._plan[self._packed]
             assert self._exchange is not None
             # No bucket may be sent until the ranks are known to be in the same call.
             if bucket[-1] not in self._used or not self._used.issuperset(bucket) or not self._exchange.done():
                 return
             self._exchange.wait()
-            self._sent.append(self._send(bucket))
+            self._pack(bucket)
+
+    @property
+    def _packed(self) -> int:
+        return len(self._staged) + len(self._sent)
 
     def finish(self) -> Gradients:
         """The summed gradients. Each rank's own are taken out of `p.grad`."""
         parameters = self._parameters
         held = [key for key, parameter in enumerate(parameters) if parameter.grad is not None]
         used = self._used.union(held) if self._overlaps else set(held)
-        self._sent += [self._send(bucket) for bucket in self._plan[len(self._sent) :]]
+        for bucket in self._plan[self._packed :]:
+            self._pack(bucket)
+        self._send_staged(waits=True)
         flags = torch.zeros(3, len(parameters), dtype=torch.int32, device="cpu")
         flags[0, list(used)] = 1
         for key in held:
@@ -99,7 +110,9 @@ class _BucketedSum:
         anywhere, missed, sparse = (row.nonzero().flatten().tolist()[::-1] for row in flags)
 
         only_sparse = [key for key in sparse if key not in missed]
-        self._sent += [self._send(bucket, densify=True) for bucket in in_buckets(missed, parameters)]
+        for bucket in in_buckets(missed, parameters):
+            self._pack(bucket, densify=True)
+        self._send_staged(waits=True)
         totals = self._sum_sparse(only_sparse) if only_sparse else {}
         wanted = set(anywhere)
         for bucket, flat, work in self._sent:
@@ -114,7 +127,7 @@ class _BucketedSum:
             self._expected, self._plan, self._buffers = expected, in_buckets(expected, parameters), {}
         return totals
 
-    def _send(self, bucket: list[int], densify: bool = False) -> tuple[list[int], Tensor, Work]:
+    def _pack(self, bucket: list[int], densify: bool = False) -> None:
         parts = []
         for key in bucket:
             parameter = self._parameters[key]
@@ -126,7 +139,17 @@ class _BucketedSum:
                 # Anything that arrives later, as under reentrant checkpointing, then shows as missed.
                 parameter.grad = None
         flat = torch.cat(parts, out=self._buffer_for(bucket, parts)) if len(parts) > 1 else parts[0].contiguous()
-        return bucket, flat, self._comm.all_reduce(flat)
+        self._staged.append((bucket, flat, self._comm.stage(flat)))
+        self._send_staged(waits=False)
+
+    def _send_staged(self, waits: bool) -> None:
+        """In order, as their copies arrive. So backward is never held up by the device."""
+        while self._staged:
+            bucket, flat, download = self._staged[0]
+            if not (waits or download is None or download.done()):
+                return
+            self._sent.append((bucket, flat, self._comm.all_reduce(flat, download)))
+            self._staged.popleft()
 
     def _buffer_for(self, bucket: list[int], parts: list[Tensor]) -> Tensor | None:
         """The last step's, if no gradient still views it. On a CPU, fresh memory costs a page fault every 4 KiB."""

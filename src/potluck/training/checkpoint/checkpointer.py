@@ -57,6 +57,7 @@ class Checkpointer:
         self._written: dict[str, float] = {}
         self._stores: dict[str, CheckpointStore] = {}
         self._random_at_start = torch.get_rng_state()
+        self._device_at_start = randomness.capture_device(context.device)
 
     def require_writable(self, folder: str) -> None:
         self._on_main("potluck.Run()'s checkpoint folder", lambda: self._store(folder).require_writable())
@@ -85,7 +86,7 @@ class Checkpointer:
         state = {
             **(entries or self._states.state_dict()),
             "progress": progress,
-            "position": self._context.epoch_tracker.position(random),
+            "position": self._context.epoch_tracker.position(random) | {"device_at_start": self._device_at_start},
             "random_at_start": self._random_at_start,
         }
         return Snapshot(progress["step"], encoder.encode(state), encoder.tensors, time.monotonic())
@@ -117,6 +118,8 @@ class Checkpointer:
             # So that an unseeded split, made between here and the loop, is the one that the first start made.
             self._random_at_start = random_at_start
             torch.set_rng_state(random_at_start)
+            self._device_at_start = position.get("device_at_start", self._device_at_start)
+            randomness.restore_device(self._device_at_start, self._context.device)
         return path
 
     def _fetch(self, folder: str, label: str) -> tuple[str, dict[str, Any]] | None:

@@ -56,6 +56,11 @@ class StateEncoder:
         )
 
     def _encode_tensor(self, tensor: Tensor, path: str) -> Any:
+        if tensor.is_meta:
+            raise PotluckError(
+                f"cannot save {path.lstrip('/')}: it has no values, as when a device_map has offloaded it. "
+                "Leave out checkpoint_dir and use the model's own save_pretrained, or load it without offloading."
+            )
         if tensor.is_sparse:
             return {
                 "sparse": self.encode(

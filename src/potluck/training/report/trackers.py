@@ -5,10 +5,13 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from potluck.hardware.transfer import Download
 from potluck.utils.errors import PotluckError
 from potluck.utils.optional import require
 
@@ -31,17 +34,23 @@ def open_tracker(target: str) -> Tracker:
     return {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}[kind](detail or None)
 
 
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts become `outer/inner`, and tensors plain numbers or lists."""
-    flat = {}
+def flatten(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Nested dicts become `outer/inner`, and tensors plain numbers or lists, after one wait for the device."""
+    flat = dict(_named_leaves(values, ""))
+    tensors = {name: value for name, value in flat.items() if isinstance(value, Tensor)}
+    flat.update(zip(tensors, Download([*tensors.values()]).wait(), strict=True))
+    for name, value in flat.items():
+        if hasattr(value, "tolist"):
+            flat[name] = value.item() if math.prod(value.shape) == 1 else value.tolist()
+    return flat
+
+
+def _named_leaves(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{name}/"))
-        elif hasattr(value, "tolist"):
-            flat[f"{prefix}{name}"] = value.item() if math.prod(value.shape) == 1 else value.tolist()
+            yield from _named_leaves(value, f"{prefix}{name}/")
         else:
-            flat[f"{prefix}{name}"] = value
-    return flat
+            yield f"{prefix}{name}", value
 
 
 def _as_line(values: dict[str, Any], step: int) -> str:

@@ -12,3 +12,9 @@ def is_initialised(state_class: Any) -> bool:
 def is_from_an_accelerator(options: Mapping[str, Any]) -> bool:
     """Given the keyword arguments of `AcceleratorState`."""
     return bool(options.get("_from_accelerator"))
+
+
+def device_hooks(module: Any) -> list[Any]:
+    """The hooks that `dispatch_model` has put on this module itself."""
+    hook = getattr(module, "_hf_hook", None)
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))

@@ -190,3 +190,21 @@ def demote_gloo_threads() -> None:
             with contextlib.suppress(OSError):
                 if (thread / "comm").read_text().startswith(GLOO_THREAD):
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def reduce_unused_parameters(module: Any) -> None:
+    """Have FSDP send zeros for a parameter without a gradient. Left out, it would shift the others in the buffer."""
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    # Before torch 2.13.
+    group = module._get_fsdp_state()._fsdp_param_group
+    post_backward = group.post_backward
+
+    def with_zeros(*args: Any) -> None:
+        for whole in (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params):
+            if whole is not None and whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros(whole.shape, dtype=whole.dtype, device=whole.device)
+        post_backward(*args)
+
+    group.post_backward = with_zeros

@@ -40,11 +40,10 @@ class SplitStrategy(ModelParallelStrategy):
         notes: Notes,
     ) -> None:
         """`capacities` and `halves`: each rank's memory, and the dtype that it autocasts to."""
-        super().__init__(comm, device, replicas)
+        super().__init__(comm, device, notes, replicas)
         width = comm.ranks_per_share = self.model_parallel_group.size
         self.data_parallel_group, self.loss_factor = self.replica_group, float(self.model_parallel_group.rank == 0)
         self._capacities = [min(capacities[stage::width]) for stage in range(width)]
-        self._notes = notes
         self._router = Router(
             comm, self.model_parallel_group, device, list(halves[comm.data_parallel_rank * width :][:width])
         )
@@ -91,7 +90,7 @@ class SplitStrategy(ModelParallelStrategy):
         runs = [(device, list(names)) for device, names in itertools.groupby(devices, devices.__getitem__)]
         spans = (f"{' to '.join(dict.fromkeys([names[0], names[-1]]))} on device {device}" for device, names in runs)
         for note in [*notes, f"split: {'; '.join(spans)}. The devices take turns, so this adds memory, not speed."]:
-            self._notes.once(note)
+            self.notes.once(note)
         return devices
 
     def backward(self, run_backward: Callable[[], object], contributes: bool) -> None:
