@@ -9,7 +9,8 @@ from fork_client import FOLDER
 
 pytest.register_assert_rewrite("support")
 
-from support.processes import Shell, fork_servers  # noqa: E402
+from support import fake_device  # noqa: E402
+from support.processes import Shell, fork_servers, needs_fake_device  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
@@ -22,6 +23,15 @@ def pytest_configure(config):
         servers = contextlib.ExitStack()
         os.environ[FOLDER] = servers.enter_context(fork_servers())
         config.add_cleanup(servers.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith("tests/quick/"):
+            item.add_marker(pytest.mark.versions)
+        if "fake" in item.name and not fake_device.IS_POSSIBLE:
+            item.add_marker(needs_fake_device)
 
 
 @pytest.fixture

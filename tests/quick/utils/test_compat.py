@@ -61,6 +61,15 @@ def test_every_name_in_compat_is_tested_here():
         assert [name for name in functions if f"{path.stem}.{name}(" not in here] == []
 
 
+def test_a_trainer_without_its_hook_skips_batches_as_it_is_told(monkeypatch):
+    from transformers import trainer
+
+    monkeypatch.delattr(trainer.Trainer, "get_resumed_dataloader", raising=False)
+    with transformers_compat.skipping_batches_with(max):
+        assert trainer.skip_first_batches is max
+    assert trainer.skip_first_batches is not max
+
+
 def test_accelerates_device_hooks():
     from accelerate import hooks
 

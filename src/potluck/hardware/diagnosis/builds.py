@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from potluck.hardware.diagnosis.facts import Facts, Version, spelt, tables, version
+from potluck.utils.optional import OLDEST
 
 INDEX = "https://download.pytorch.org/whl/"
-OLDEST_TORCH = (2, 9)
+OLDEST_TORCH = OLDEST["torch"]
 
 
 class Build(NamedTuple):

@@ -37,11 +37,6 @@ from potluck.utils.errors import PotluckError, SettingError
 
 _STATE, _RANKS = "trainer_state.json", "ranks.json"
 
-if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-    raise PotluckError(
-        f"transformers {transformers.__version__} is too old for potluck.transformers. "
-        "Run: pip install --upgrade transformers"
-    )
 # TrainingArguments asks Accelerate which rank it is, before there is a Trainer.
 stock.patch_state(accelerate.state)
 
@@ -200,7 +195,8 @@ class Trainer(transformers.Trainer):
         if self._elastic is not None and self._elastic.had_ended:
             self.control.should_training_stop = True
         else:
-            super()._run_epoch(*args, **kwargs)
+            with transformers_compat.skipping_batches_with(self.get_resumed_dataloader):
+                super()._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         named = inspect.signature(super()._maybe_log_save_evaluate).bind(tr_loss, grad_norm, *args, **kwargs).arguments

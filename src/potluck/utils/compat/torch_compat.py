@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader, RandomSampler
 
+from potluck.utils.optional import require
+
 __all__ = [
     "FakeTensorMode",
     "TorchDispatchMode",
@@ -27,6 +29,8 @@ __all__ = [
     "tree_unflatten",
     "without_function_mode",
 ]
+
+require("torch", "Potluck", "torch")
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Convolution = nn.modules.conv._ConvNd

@@ -1,5 +1,8 @@
 """The private names of Hugging Face's transformers."""
 
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 #: The methods of `Trainer` that Potluck's subclass overrides or inherits and calls, and an attribute that it sets.
@@ -40,3 +43,17 @@ def learning_rate(trainer: Any) -> Any:
 
 def has_model_for(auto_class: Any, config: Any) -> bool:
     return type(config) in auto_class._model_mapping
+
+
+@contextlib.contextmanager
+def skipping_batches_with(skip: Callable[[Any, int], Any]) -> Iterator[None]:
+    """Before Trainer had `get_resumed_dataloader`, it called Accelerate's function, which knows only its own loaders."""
+    module: Any = sys.modules["transformers.trainer"]
+    if hasattr(module.Trainer, "get_resumed_dataloader"):
+        yield
+        return
+    earlier, module.skip_first_batches = module.skip_first_batches, skip
+    try:
+        yield
+    finally:
+        module.skip_first_batches = earlier
