@@ -17,6 +17,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,16 +34,20 @@ def call(*command: object) -> None:
         sys.exit(status)
 
 
-def environment(name: str, install, *inputs: object) -> Path:
-    """The environment's Python. `install` is called with it again only when the requirements change."""
-    folder = ROOT / name
-    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+def up_to_date(folder: Path, install, *inputs: object) -> None:
+    """Call `install` unless it has filled this folder for the same requirements."""
     stamp = folder / "requirements.sha256"
     wanted = hashlib.sha256(f"{TORCH} {ROOT} {inputs}".encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if not (python.exists() and stamp.is_file() and stamp.read_text() == wanted):
-        print(f"Installing into {name} ...", file=sys.stderr, flush=True)
-        install(python)
+    if not (stamp.is_file() and stamp.read_text() == wanted):
+        print(f"Installing into {folder.name} ...", file=sys.stderr, flush=True)
+        install()
         stamp.write_text(wanted)
+
+
+def environment(name: str, install, *inputs: object) -> Path:
+    """The environment's Python, which `install` gets too."""
+    python = ROOT / name / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    up_to_date(ROOT / name, lambda: install(python), *inputs)
     return python
 
 
@@ -93,6 +98,14 @@ def test_versions(name: str, arguments: list[str]) -> None:
     call(python, "-m", "pytest", "-q", "-n", test_workers(), "-m", "versions", *arguments)
 
 
+def test_windows(arguments: list[str]) -> None:
+    wine, python = runpy.run_path(str(ROOT / "tests/windows/wine.py")), dev_environment()
+    folder, requirements = ROOT / ".venv-windows", [TORCH, "--requirements", ROOT / "pyproject.toml"]
+    up_to_date(folder, lambda: wine["install"](folder, [python, "-m", "uv"], requirements))
+    arguments = ["-m=not thorough" if argument == "--quick" else argument for argument in arguments]
+    call(python, "-m", "pytest", "-q", "tests/windows", *arguments)
+
+
 def test_workers() -> int:
     """Most tests start two or three processes of their own. More workers starve those that depend on timing."""
     return min(max((os.cpu_count() or 2) // 2, 2), 8)
@@ -115,6 +128,8 @@ def main() -> None:
         call(demo_environment(), "-m", "potluck", "demo", *arguments)
     elif task == "test" and "--gpu" in arguments:
         test_gpus([argument for argument in arguments if argument != "--gpu"])
+    elif task == "test" and "--windows" in arguments:
+        test_windows([argument for argument in arguments if argument != "--windows"])
     elif task == "test" and (flag := next((a for a in arguments if a in ("--oldest", "--colab", "--newest")), None)):
         test_versions(flag[2:], [argument for argument in arguments if argument != flag])
     elif task == "test":

@@ -53,25 +53,24 @@ def fork_servers():
 class Process:
     def __init__(self, command, cwd, env, hides_gpus=True):
         self._logs = [tempfile.NamedTemporaryFile(dir=cwd, prefix=".log-", delete=False) for _ in range(2)]  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            cwd=cwd,
-            env={**environment(hides_gpus), **(env or {})},
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-            stdout=self._logs[0],
-            stderr=self._logs[1],
-        )
+        self.popen = self._open(list(map(str, command)), cwd, {**environment(hides_gpus), **(env or {})})
         for log in self._logs:
             log.close()
 
+    def _open(self, command, cwd, env):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._logs[0], "stderr": self._logs[1]}
+        return subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **streams)
+
+    def _read(self, log):
+        return Path(log.name).read_text(encoding="utf-8")
+
     @property
     def out(self):
-        return Path(self._logs[0].name).read_text(encoding="utf-8")
+        return self._read(self._logs[0])
 
     @property
     def err(self):
-        return Path(self._logs[1].name).read_text(encoding="utf-8")
+        return self._read(self._logs[1])
 
     def wait_for(self, text, times=1):
         wait_until(lambda: (self.out + self.err).count(text) >= times or self.popen.poll() is not None)

@@ -1,5 +1,6 @@
 """The `potluck` command. Each subcommand has a file or a package, and imports torch only once it needs it."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -50,6 +51,9 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # As for standard error. On Windows, a pipe or a file gets the system's code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:]
     if words[:1] == ["join"]:
         words[1:] = join.options_first(words[1:])

@@ -23,7 +23,7 @@ from potluck.distributed.pool.packets import DATA, control
 from potluck.distributed.pool.paths import is_portable
 from potluck.launcher import pooled
 from potluck.launcher.shared_files import MOST_BYTES, MOST_FILES
-from potluck.utils import shell
+from potluck.utils import atomic, long_paths, shell
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
@@ -157,7 +157,7 @@ async def fetch_files(invite: Invite, patience: float, listing: Listing, folder:
 
 
 def _target(folder: Path, name: str) -> Path:
-    path = folder.parent.resolve() / folder.name / name
+    path = long_paths.with_room(folder.parent.resolve(), len(f"/{folder.name}/{name}") + 20) / folder.name / name
     if path.resolve() != path:
         raise PotluckError(f"{folder / name} goes through a link, so it is not written. Remove the link.")
     return path
@@ -180,7 +180,7 @@ async def _fetch_one(channel: Channel, path: Path, entry: tuple[str, int, str], 
                 transfer.advance(len(block))
         if digest.hexdigest() != checksum:
             raise PotluckError(f"{name} has changed since the host started. Have it start again. {_OWN_COPY}")
-        os.replace(temporary, path)
+        atomic.publish(Path(temporary), path)
     finally:
         Path(temporary).unlink(missing_ok=True)
 

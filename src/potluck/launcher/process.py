@@ -80,6 +80,8 @@ async def stays_suspended(process: asyncio.subprocess.Process, seconds: float) -
 
 
 def describe_exit(rank: int, status: int) -> str:
+    if status >> 30 == 3:
+        return f"rank {rank} crashed with Windows' status 0x{status:X}."
     if status > 0:
         return f"rank {rank} exited with status {status}."
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")

@@ -3,8 +3,12 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+_WINDOWS_PATIENCE_SECONDS = 30
 
 
 @contextlib.contextmanager
@@ -20,10 +24,10 @@ def draft(path: Path) -> Iterator[Path]:
 def publish(draft: Path, target: Path, replaces_folder: bool = False) -> None:
     """Flush a finished file or folder to the disk, and rename it."""
     for path in (*draft.rglob("*"), draft):
-        flush(path)
+        _when_free(flush, path)
     if replaces_folder:
         shutil.rmtree(target, ignore_errors=True)
-    (draft.rename if draft.is_dir() else draft.replace)(target)
+    _when_free(draft.rename if draft.is_dir() else draft.replace, target)
     flush(target.parent)
 
 
@@ -47,6 +51,19 @@ def flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _when_free(operation: Callable[[Path], object], path: Path) -> None:
+    """Windows refuses while any program has a file open, and virus scanners and cloud drives open each new one."""
+    deadline = time.monotonic() + (_WINDOWS_PATIENCE_SECONDS if sys.platform == "win32" else 0)
+    while True:
+        try:
+            operation(path)
+            return
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.1)
 
 
 def _remove(path: Path) -> None:

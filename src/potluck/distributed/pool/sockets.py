@@ -17,8 +17,9 @@ from websockets.exceptions import WebSocketException
 from potluck.distributed.pool.coalescing import CoalescingClient
 from potluck.distributed.pool.handshake_limits import HandshakeLimiter
 from potluck.distributed.pool.packets import MAX_BODY
+from potluck.utils import network
 from potluck.utils.errors import PotluckError
-from potluck.utils.log import debug, library_logger
+from potluck.utils.log import debug, library_logger, say
 
 HANDSHAKE_SECONDS = 10
 DIAL_ERRORS = (OSError, EOFError, WebSocketException)
@@ -88,6 +89,8 @@ async def listen(
     limiter: HandshakeLimiter | None = None,
 ) -> Server:
     options = {**_OPTIONS, "ping_interval": 10 if ping else None, "backlog": 512}
+    if sys.platform == "win32" and not network.is_loopback(host):
+        say("if Windows asks, let Python through its firewall on this network, or no other machine can connect.")
     try:
         return await serve(
             handler, host, port, create_connection=limiter.connection_class if limiter else None, **options

@@ -15,13 +15,14 @@ import safetensors.torch
 from torch import Tensor
 
 from potluck.config.checkpoint_files import MANIFEST, STATE, TENSORS
-from potluck.utils import atomic
+from potluck.utils import atomic, long_paths
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
 
 FORMAT = 1
 _NAME = re.compile(r"(\d{6,})-step\d+")
+_LONGEST_INSIDE = 50
 _SCRAP = ".potluck-scrap-"
 
 
@@ -33,7 +34,7 @@ class CheckpointStore:
     """Writes, verifies, reads and prunes the checkpoints in one folder. Only rank 0 uses it."""
 
     def __init__(self, folder: str) -> None:
-        self.folder = Path(folder).absolute()
+        self.folder = long_paths.with_room(folder, _LONGEST_INSIDE)
         self._damaged: set[Path] = set()
 
     def require_writable(self) -> None:

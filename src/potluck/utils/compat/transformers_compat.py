@@ -47,7 +47,7 @@ def has_model_for(auto_class: Any, config: Any) -> bool:
 
 @contextlib.contextmanager
 def skipping_batches_with(skip: Callable[[Any, int], Any]) -> Iterator[None]:
-    """Before Trainer had `get_resumed_dataloader`, it called Accelerate's function, which knows only its own loaders."""
+    """Before Trainer had `get_resumed_dataloader`, it called Accelerate's function, which needs its own loader."""
     module: Any = sys.modules["transformers.trainer"]
     if hasattr(module.Trainer, "get_resumed_dataloader"):
         yield
