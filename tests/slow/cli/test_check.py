@@ -1,8 +1,10 @@
 """`potluck check` on a sound script, and on the same script with one planted mistake."""
 
 import os
+import re
 
 import pytest
+import torch
 from support.processes import EXAMPLES
 
 SOUND = """
@@ -85,3 +87,34 @@ def test_a_script_that_cannot_be_checked_is_explained(shell):
 
 def test_the_twin_passes(shell):
     assert shell.potluck("check", "--cpu", EXAMPLES / "potluck_loop.py").succeeds().out.startswith("OK: 5 step(s)")
+
+
+def verdicts_in(report):
+    return dict(re.findall(r"(?m)^(?:precision|sync|strategy) +(\w+) +(OK|FAILED|not run)", report))
+
+
+@pytest.mark.versions
+def test_without_a_script_everything_is_tried(shell):
+    report = shell.potluck("check", "--cpu").succeeds().out
+    tried = "fp32", "bf16", "exact", "compressed", "local", "replicate", "shard", "split"
+    assert verdicts_in(report) == {**dict.fromkeys(tried, "OK"), "fp16": "not run"}
+    assert "2 x cpu (virtual), joined by gloo" in report and f"torch {torch.__version__}" in report
+
+
+def test_the_survey_names_what_fails_on_one_rank_and_goes_on(shell):
+    source = """
+        import os
+        from potluck.cli.check import survey
+        from potluck.parallel.sync import exact, gradient_encoder
+        def broken(*_): raise ValueError(f"no kernel in {os.path.expanduser('~')}/lib")
+        if os.environ["RANK"] == "1":
+            import potluck.parallel.strategies.shard as shard
+            shard.ShardStrategy.setup_module = broken
+        gradient_encoder.decode = lambda pieces, like, spent: like * 0
+        survey.main()
+    """
+    process = shell.potluck("launch", "--cpu", "--virtual", 2, "--shares", "2,1", shell.script(source))
+    assert "2 trial(s) failed" in process.error()
+    verdicts = verdicts_in(process.out)
+    assert [name for name in verdicts if verdicts[name] == "FAILED"] == ["compressed", "shard"]
+    assert verdicts["split"] == "OK" and "ValueError: no kernel in ~/lib" in process.out
