@@ -9,6 +9,7 @@ import torch
 import transformers
 from support.processes import EXAMPLES
 
+pytestmark = pytest.mark.versions
 WORDS = {"fruit": ["apple", "pear", "plum"], "beast": ["cat", "dog", "fox"], "tool": ["saw", "axe", "drill"]}
 
 
@@ -52,6 +53,17 @@ def test_finetuning_in_a_pool_saves_a_model_that_opens(shell, tiny_task):
     model = transformers.AutoModelForSequenceClassification.from_pretrained("out")
     inputs = transformers.AutoTokenizer.from_pretrained("out")("dog fox", return_tensors="pt")
     assert model.config.id2label[model(**inputs).logits.argmax().item()] == "beast"
+
+
+@pytest.mark.preloads("transformers")
+def test_finetuning_on_two_virtual_devices(shell, tiny_task):
+    process = shell.potluck("launch", "--cpu", "--virtual", 2, *tiny_task, "--epochs", 8, "--batch", 8, "--lr", 3e-3)
+    assert float(process.succeeds().out.rpartition("accuracy=")[2]) > 0.95
+
+
+def test_the_accelerate_example_on_two_virtual_devices(shell):
+    process = shell.potluck("launch", "--cpu", "--virtual", 2, EXAMPLES / "accelerate_loop.py")
+    assert float(process.succeeds().out.rpartition("accuracy=")[2].split()[0]) > 0.95
 
 
 @pytest.mark.preloads("transformers")

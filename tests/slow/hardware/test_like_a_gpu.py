@@ -11,7 +11,7 @@ import torch
 from scenarios import like_a_gpu
 from support.processes import EXAMPLES, Shell, needs_fake_device
 
-pytestmark = needs_fake_device
+pytestmark = [needs_fake_device, pytest.mark.versions]
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scenarios import accelerate_own, accelerate_style
 from scenarios.parts import batches, mlp, sgd, squared_error
-from support.processes import Shell, free_port, posix_only
+from support.processes import Shell, free_port, needs_fake_device, posix_only
 from torch import nn
 from torch.utils.data import BatchSampler
 
@@ -41,6 +41,7 @@ def both(tmp_path_factory):
 
 @pytest.mark.xdist_group("both imports")
 @pytest.mark.parametrize("name", accelerate_style.SCRIPTS)
+@pytest.mark.versions
 def test_a_script_gives_the_same_under_both_imports(both, name):
     for rank in range(2):
         theirs, mine = (torch.load(both / f"{library}-{rank}.pt") for library in ("accelerate", "potluck.accelerate"))
@@ -115,6 +116,7 @@ accelerator.save([weights, skipped, len(batch[0]), accelerator.scaler.get_scale(
 """
 
 
+@needs_fake_device
 def test_fp16_on_an_accelerator_with_shares_beside_imports_from_the_real_one(shell):
     script = shell.script(ON_THE_FAKE_DEVICE)
     assert shell.potluck("launch", "--virtual", 2, "--shares", "3,1", script).succeeds().err.count("one line") == 1

@@ -13,6 +13,7 @@ def figures(process):
 
 
 @pytest.mark.parametrize("name", ["trainer_text", "lightning_module", "keras_fit"])
+@pytest.mark.versions
 def test_an_example_matches_one_process_and_learns_through_a_relay(shell, name):
     script = EXAMPLES / f"{name}.py"
     shell.preloads({"trainer_text": "transformers", "lightning_module": "lightning"}.get(name, "torch"))

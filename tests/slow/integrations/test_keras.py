@@ -19,6 +19,7 @@ def assert_the_ranks_agree_and_learn(*files):
 
 
 @pytest.mark.fresh
+@pytest.mark.versions
 def test_four_logical_devices_give_one_devices_result(shell):
     launched = shell.potluck("launch", "--virtual", 4, "--memory", "1GiB", SCRIPT, "logical_devices").succeeds()
     assert launched.out == "4 devices, 4 replicas\n"
@@ -32,6 +33,7 @@ def test_configuring_too_late_says_what_to_do(shell):
     assert "too late to give it 2 logical devices. Import" in shell.python(SCRIPT, "too_late").fails().err
 
 
+@pytest.mark.versions
 def test_the_torch_backend_on_virtual_devices(shell):
     options = "--cpu", "--virtual", 2, "--shares", "3,1", "--sync", "exact"
     launched = shell.potluck("launch", *options, SCRIPT, "pool", env={"KERAS_BACKEND": "torch"}).succeeds()

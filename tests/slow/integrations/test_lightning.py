@@ -26,6 +26,7 @@ def assert_like_one_process(function, *results):
         torch.testing.assert_close(result[function.__name__], expected, atol=1e-10, rtol=1e-6)
 
 
+@pytest.mark.versions
 def test_a_pool_with_unequal_shares_and_no_shared_disk(shell, scenarios):
     host, invite = shell.elsewhere("host").host("--relay", shell.relay(), "--shares", "3,1", SCRIPT, "pool")
     shell.elsewhere("guest").join(invite, SCRIPT, "pool").succeeds()

@@ -80,6 +80,7 @@ def kernel(folder="."):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.versions
 def test_case_22_the_example_launches_twice_after_it_has_used_the_device():
     import nbformat
     from nbclient import NotebookClient

@@ -15,6 +15,7 @@ def assert_like_one_process(function, *results, name=None):
         torch.testing.assert_close(result[name or function.__name__], expected, atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.versions
 def test_virtual_devices_give_one_processs_result(shell):
     workers = shell.elsewhere("workers")
     launched = workers.potluck("launch", "--cpu", "--virtual", 2, SCRIPT, "virtual").succeeds()
@@ -45,6 +46,7 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell):
 
 
 @pytest.mark.preloads("transformers")
+@pytest.mark.versions
 def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell):
     _, steps = churn.endure(shell, SCRIPT, "churn", options=("--sync", "exact"))
     assert [step for step, _ in steps] == list(range(1, 13))

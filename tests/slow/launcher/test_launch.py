@@ -253,6 +253,7 @@ def test_a_gloo_without_a_transport_asks_for_a_later_torch(shell):
 
 
 @pytest.mark.parametrize("command", ["launch", "join"])
+@pytest.mark.versions
 def test_a_missing_argument_is_named(shell, command):
     said = shell.potluck(command).fails().err
     assert "Missing argument" in said and "Traceback" not in said

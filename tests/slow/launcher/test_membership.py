@@ -29,6 +29,7 @@ def test_seeded_faults_cost_no_finished_step(shell):
 
 
 @pytest.mark.parametrize("saving", [(), ("--checkpoint-dir", "saved")])
+@pytest.mark.versions
 def test_a_machine_dies_between_backward_and_step_and_rejoins(shell, saving):
     """Case 24. The host has made that step's update by the time it finds out."""
     shell.env["POTLUCK_TEST_SILENCE"] = "3"

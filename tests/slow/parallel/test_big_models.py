@@ -44,6 +44,10 @@ ARRANGEMENTS = {
 }
 
 
+def marks_of(arrangement):
+    return [pytest.mark.xdist_group(f"big {arrangement}"), *[pytest.mark.versions] * (arrangement == "2 ranks")]
+
+
 @functools.cache
 def played(arrangement, folder):
     """Each rank's results; or how the run failed, so that it is not tried again for each scenario."""
@@ -59,7 +63,7 @@ def played(arrangement, folder):
 @pytest.mark.parametrize(
     ("arrangement", "strategy", "name"),
     [
-        pytest.param(arrangement, strategy, name, marks=pytest.mark.xdist_group(f"big {arrangement}"))
+        pytest.param(arrangement, strategy, name, marks=marks_of(arrangement))
         for arrangement, (_, _, strategies, _, names) in ARRANGEMENTS.items()
         for strategy in strategies.split(",")
         for name in names

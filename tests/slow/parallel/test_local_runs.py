@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 import torch
-from support.processes import posix_only
+from support.processes import needs_fake_device, posix_only
 
 START = """
 import json, os, signal, sys, time, potluck
@@ -244,6 +244,7 @@ def test_a_host_takes_no_snapshot_in_most_steps(shell):
 
 
 @pytest.mark.parametrize(("sync", "most"), [("compressed", 20), ("local", 5)])
+@needs_fake_device
 def test_a_step_makes_few_copies_between_the_device_and_the_cpu(shell, sync, most):
     source = f"""
         from support import fake_device
