@@ -80,7 +80,11 @@ def floors() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
     declared = [line for lines in (project["dependencies"], *extras) for line in lines]
-    return sorted({line.replace(">=", "==") for line in declared if re.fullmatch(r"[\w-]+>=[\d.]+", line)})
+    pins = {line.replace(">=", "==") for line in declared if re.fullmatch(r"[\w-]+>=[\d.]+", line)}
+    # Later ones fail beside NumPy 1, and do not declare it.
+    pins.add("pyarrow<22")
+    # On Windows, several ranks need torch 2.11.
+    return sorted("torch==2.11" if os.name == "nt" and pin.startswith("torch==") else pin for pin in pins)
 
 
 def test_versions(name: str, arguments: list[str]) -> None:

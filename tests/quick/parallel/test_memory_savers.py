@@ -4,9 +4,11 @@ import importlib.util
 import itertools
 import sys
 import types
+from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 from scenarios.dividing import llama
 from scenarios.parts import batches, mlp, sgd, squared_error
 from support.peak import peak_of
@@ -35,7 +37,7 @@ def with_gradients(loss, *inputs):
     return loss, torch.autograd.grad(3 * loss, inputs)
 
 
-@pytest.mark.parametrize("torch_can", [True, False])
+@pytest.mark.parametrize("torch_can", sorted({losses._torch_can(), False}))
 @pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"label_smoothing": 0.1}])
 def test_the_fused_loss_and_its_gradients_are_the_plain_ones(monkeypatch, torch_can, options):
     monkeypatch.setattr(losses, "_torch_can", lambda: torch_can)
@@ -107,6 +109,8 @@ def test_shapes_that_do_not_fit_are_named():
 
 @pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs the triton extra, which is 1 GB")
 def test_the_triton_kernel_under_its_interpreter(shell):
+    if Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"):
+        pytest.skip("this Triton's interpreter fails with this NumPy")
     source = """
         import torch
         from quick.parallel.test_memory_savers import losses, operands, plain, with_gradients

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, RandomSampler
 
 import potluck
+from potluck.utils import network
 from potluck.utils.compat import (
     accelerate_compat,
     lightning_compat,
@@ -79,9 +80,10 @@ def test_accelerates_device_hooks():
     assert placing in accelerate_compat.device_hooks(hooks.add_hook_to_module(layer, hooks.ModelHook(), append=True))
 
 
-def test_fsdp_gives_an_unused_parameter_zeros():
+def test_fsdp_gives_an_unused_parameter_zeros(monkeypatch):
     from torch.distributed.fsdp import fully_shard
 
+    monkeypatch.setenv(network.GLOO_INTERFACE, network.interface_with("127.0.0.1"))
     dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
     try:
         layer = nn.Linear(2, 2)
@@ -164,8 +166,8 @@ def test_torchs_loaders():
 def test_torchs_process_groups(monkeypatch):
     from torch.distributed.tensor import DeviceMesh, DTensor
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setenv(network.GLOO_INTERFACE, network.interface_with("127.0.0.1"))
+    dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
     try:
         started = torch_compat.collectives_started()
         dist.all_reduce(values := torch.ones(2))
@@ -174,9 +176,11 @@ def test_torchs_process_groups(monkeypatch):
         assert isinstance(torch_compat.default_store(), dist.Store)
         assert torch_compat.local_shard(DTensor.from_local(values, DeviceMesh("cpu", [0]))).tolist() == [1, 1]
         torch_compat.demote_gloo_threads()
-        threads = Path("/proc/self/task").iterdir()
-        gloos = [int(path.name) for path in threads if torch_compat.GLOO_THREAD in (path / "comm").read_text()]
-        assert set(map(os.sched_getscheduler, gloos)) == {os.SCHED_BATCH}
+        # Earlier builds give the threads no name, and only lose some speed.
+        if sys.platform == "linux" and torch.__version__ >= "2.13":
+            threads = Path("/proc/self/task").iterdir()
+            gloos = [int(path.name) for path in threads if torch_compat.GLOO_THREAD in (path / "comm").read_text()]
+            assert set(map(os.sched_getscheduler, gloos)) == {os.SCHED_BATCH}
     finally:
         dist.destroy_process_group()
 
@@ -294,12 +298,15 @@ def test_lightning(monkeypatch):
 def test_keras(shell):
     """In a process of its own, since TensorFlow and these patches cannot be undone."""
     source = """
-        import keras, numpy as np
-        from keras.src.backend.torch.trainer import Trainer
+        import inspect, keras, numpy as np
+        from keras.src.backend.torch import trainer
         from potluck.utils.compat import keras_compat
 
-        assert Trainer._initialize_ddp and Trainer.get_metrics_result is not Trainer.__base__.get_metrics_result
+        own = getattr(trainer, "TorchTrainer", None) or trainer.Trainer
+        if "distributed" in inspect.getsource(trainer).lower():
+            assert own._initialize_ddp and own.get_metrics_result is not own.__base__.get_metrics_result
         keras_compat.keep_torch_backend_local()
+        assert own.get_metrics_result is own.__base__.get_metrics_result
         assert keras_compat.loss_module().scale_loss_for_distribution
         assert keras_compat.loss_module().unscale_loss_for_distribution
         clipped, epochs, data = [], [], np.ones((2, 2, 1), "float32")

@@ -15,7 +15,7 @@ def test_the_floors_are_those_that_are_declared():
     declared = {
         line for lines in (project["dependencies"], *project["optional-dependencies"].values()) for line in lines
     }
-    assert {line for line in declared if line.partition(">")[0] in OLDEST} == {
+    assert {line for line in declared if ">" in line and line.partition(">")[0] in OLDEST} == {
         f"{name}>={major}.{minor}" for name, (major, minor) in OLDEST.items()
     }
 

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import weakref
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 from scenarios import accelerate_own, accelerate_style
 from scenarios.parts import batches, mlp, sgd, squared_error
 from support.processes import Shell, free_port, needs_fake_device, posix_only
@@ -43,6 +45,8 @@ def both(tmp_path_factory):
 @pytest.mark.parametrize("name", accelerate_style.SCRIPTS)
 @pytest.mark.versions
 def test_a_script_gives_the_same_under_both_imports(both, name):
+    if name == "saving_and_resuming" and Version(version("accelerate")) < Version("1.16"):
+        pytest.skip("this Accelerate's own skip_first_batches forgets the epoch")
     for rank in range(2):
         theirs, mine = (torch.load(both / f"{library}-{rank}.pt") for library in ("accelerate", "potluck.accelerate"))
         torch.testing.assert_close(mine[name], theirs[name], atol=1e-12, rtol=0)

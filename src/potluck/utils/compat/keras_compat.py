@@ -6,10 +6,13 @@ from typing import Any
 
 def keep_torch_backend_local() -> None:
     """On finding a process group, it would sum gradients and metrics over it at every step."""
-    from keras.src.backend.torch.trainer import Trainer
+    from keras.src.backend.torch import trainer
 
-    Trainer._initialize_ddp = lambda model: None
-    Trainer.get_metrics_result = Trainer.__base__.get_metrics_result
+    # Keras 3.13 knows nothing of process groups.
+    if hasattr(trainer, "DistributedDataParallel"):
+        own = getattr(trainer, "TorchTrainer", None) or trainer.Trainer
+        own._initialize_ddp = lambda model: None
+        own.get_metrics_result = own.__base__.get_metrics_result
 
 
 def loss_module() -> Any:
