@@ -212,7 +212,9 @@ def one_cycle_built_after_prepare_and_a_second_model_after_free_memory():
 def exporting_the_unwrapped_model():
     accelerator, x = start(), torch.ones(2, 4)
     model = accelerator.unwrap_model(accelerator.prepare(parts()[0]))
-    return torch.jit.script(model)(x), pickle.loads(pickle.dumps(model))(x)
+    # torch 2.16 has no TorchScript.
+    export = getattr(torch.jit, "script", None) or (lambda model: torch.export.export(model, (x,)).module())
+    return export(model)(x), pickle.loads(pickle.dumps(model))(x)
 
 
 class Counter:

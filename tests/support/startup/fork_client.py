@@ -15,7 +15,7 @@ FOLDER, LIBRARIES = "POTLUCK_TEST_SERVERS", "POTLUCK_TEST_LIBRARIES"
 #: In a fork, its proxy's process group.
 GROUP = "POTLUCK_TEST_GROUP"
 WORKER = "from potluck.launcher.worker import main; main()"
-_READ_AT_IMPORT = ("PYTHON", "LD_", "CUDA_", "HF_", "TRANSFORMERS_", "TORCH_", "OMP_WAIT")
+_READ_AT_IMPORT = ("PYTHON", "LD_", "CUDA_", "HF_", "TRANSFORMERS_", "TORCH_", "TRITON_", "OMP_WAIT")
 
 
 def surroundings():
