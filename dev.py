@@ -82,7 +82,7 @@ def floors() -> list[str]:
     declared = [line for lines in (project["dependencies"], *extras) for line in lines]
     pins = {line.replace(">=", "==") for line in declared if re.fullmatch(r"[\w-]+>=[\d.]+", line)}
     # Later ones fail beside NumPy 1, and do not declare it.
-    pins.add("pyarrow<22")
+    pins |= {"pyarrow<22", "tensorflow-cpu<2.20; platform_machine == 'x86_64' or platform_machine == 'AMD64'"}
     # On Windows, several ranks need torch 2.11.
     return sorted("torch==2.11" if os.name == "nt" and pin.startswith("torch==") else pin for pin in pins)
 

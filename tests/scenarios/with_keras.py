@@ -110,7 +110,7 @@ def pool():
     model.fit([WORDS, X], Y, 17, 10, 0, callbacks, validation_data=([WORDS, X], Y))
     Path(f"rank{os.environ['RANK']}.pickle").write_bytes(pickle.dumps(watch.epochs))
     if keras.backend.backend() == "torch":
-        assert model.ddp_model is None
+        assert getattr(model, "ddp_model", None) is None
         assert keras.src.backend.common.global_state.get_global_attribute("torch_device") is not None
         with pytest.raises(potluck.PotluckError, match="KERAS_BACKEND=tensorflow, or pass"):
             potluck.keras.strategy()

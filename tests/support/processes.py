@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -66,7 +67,8 @@ class Process:
 
     @property
     def out(self):
-        return self._read(self._logs[0])
+        """Without what torch 2.9's Gloo prints as it connects."""
+        return re.sub(r"\[Gloo\] Rank .*\n", "", self._read(self._logs[0]))
 
     @property
     def err(self):
