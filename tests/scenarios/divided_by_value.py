@@ -100,7 +100,7 @@ def misuse_is_explained(Run):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(PotluckError, match=r"is on device \d, so this rank cannot take"):
         sum(parameter.square().sum() for parameter in model.parameters())
-    with pytest.raises(PotluckError, match=r"Copy it before run\.prepare|is on device"):
+    with pytest.raises(PotluckError, match=r"copy the model before run\.prepare"):
         copy.deepcopy(model)
 
 

@@ -1,5 +1,7 @@
 import torch
+from support.plain import Plain
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, TensorDataset
 
 
@@ -33,3 +35,20 @@ def fit(run, model, loader, loss_of=squared_error, epochs=2, optimizer=None):
             optimizer.step()
             optimizer.zero_grad()
     return run.state_dict(model)
+
+
+def warnings_of(run):
+    """What Potluck has said may make the result differ from the plain script's."""
+    return " ".join(run._runtime.notes.warnings)
+
+
+def assert_like_plain(train, Run, **settings):
+    """`train` takes a run. It must give plain PyTorch's result, with no false alarm."""
+    results = []
+    for kind in (Plain, Run):
+        torch.manual_seed(0)
+        results.append(
+            tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), train(run := kind(**settings)))
+        )
+    torch.testing.assert_close(*results, atol=1e-11, rtol=0)
+    assert not warnings_of(run)

@@ -11,7 +11,17 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from scenarios import by_value, divided_by_value, dividing, like_plain, resuming
+from potluck.utils.log import Notes
+from scenarios import (
+    by_value,
+    divided_by_value,
+    divided_weights,
+    dividing,
+    like_plain,
+    ordinary,
+    ordinary_resuming,
+    resuming,
+)
 
 
 def scenarios_in(module):
@@ -23,7 +33,10 @@ def scenarios_in(module):
 
 
 SCENARIOS = scenarios_in(like_plain) | scenarios_in(by_value) | scenarios_in(resuming)
-DIVIDING = scenarios_in(dividing) | scenarios_in(divided_by_value)
+DIVIDING = scenarios_in(dividing) | scenarios_in(divided_by_value) | scenarios_in(divided_weights)
+CORRECT = scenarios_in(like_plain) | scenarios_in(resuming) | scenarios_in(dividing)
+#: These need several ranks.
+ORDINARY = scenarios_in(ordinary) | scenarios_in(ordinary_resuming)
 # The fake device has no sparse tensors and no compiler.
 NOT_ON_THE_FAKE_DEVICE = {"sparse_embedding", "compiled_before_and_after_prepare"}
 
@@ -45,13 +58,15 @@ def play(name, Run):
     np.random.seed(0)
     torch.set_default_dtype(torch.float64)
     try:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), (SCENARIOS | DIVIDING)[name](Run))
+        return tree_map_only(
+            torch.Tensor, lambda tensor: tensor.detach().cpu(), (SCENARIOS | DIVIDING | ORDINARY)[name](Run)
+        )
     finally:
         torch.set_default_dtype(torch.float32)
 
 
 def main(device, strategies="", replicas="1", *names):
-    """With `strategies`, it plays the scenarios for big models under each."""
+    """With `strategies`, it plays the scenarios for big models under each. `ordinary` plays those loops."""
     import potluck
 
     if device == "fake":
@@ -59,9 +74,13 @@ def main(device, strategies="", replicas="1", *names):
 
         fake_device.install()
     faulthandler.enable()
+    warnings, warn = [], Notes.warn
+    Notes.warn = lambda notes, message: (warnings.append(message), warn(notes, message))
     run, results = potluck.Run(), {}
     assert run.device.type == device
     plays = [(name, name, potluck.Run) for name in SCENARIOS if not strategies]
+    if strategies == "ordinary":
+        plays, strategies = [(name, name, potluck.Run) for name in names or ORDINARY], ""
     for strategy in filter(None, strategies.split(",")):
         Run = functools.partial(potluck.Run, strategy=strategy, replicas=int(replicas), sync="exact", progress=False)
         plays += [(f"{strategy} {name}", name, Run) for name in names or DIVIDING if applies(name, strategy)]
@@ -69,7 +88,9 @@ def main(device, strategies="", replicas="1", *names):
         if not is_played(name, device, run.world_size):
             continue
         try:
+            warnings.clear()
             results[key] = "returned", play(name, Run)
+            assert not warnings or name not in CORRECT, f"a false alarm: {warnings}"
         except Exception:
             results[key] = "raised", traceback.format_exc()
             print(key, results[key][1], file=sys.stderr)

@@ -1,5 +1,7 @@
 """The reference: with this in place of a Run, a scenario is an ordinary one-process PyTorch script."""
 
+import itertools
+
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -10,16 +12,23 @@ class Plain:
     def __init__(self, **settings):
         self.step = 0
 
-    def prepare(self, *objects):
+    def prepare(self, *objects, batch_dim=None):
         return objects[0] if len(objects) == 1 else objects
 
     def epochs(self, n):
         return range(n)
 
+    def steps(self, n, data=None):
+        def endless():
+            while True:
+                yield from [data()] if callable(data) else data
+
+        return range(n) if data is None else itertools.islice(endless(), n)
+
     def backward(self, loss, count=None, retain_graph=False):
         loss.backward(retain_graph=retain_graph)
 
-    def gather(self, x):
+    def gather(self, x, pad=None):
         return x
 
     def mean(self, value, count=None):

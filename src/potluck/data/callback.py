@@ -24,5 +24,8 @@ class Callback:
     def on_train_end(self, finished: bool) -> None:
         """`run.epochs` is over. Unless it `finished`, an exception may be unwinding, on this rank alone."""
 
-    def on_save(self) -> None:
-        """All ranks are about to take a checkpoint. The script may stop or start again afterwards."""
+    def on_save(self, label: str) -> None:
+        """All ranks are about to take a checkpoint. The script may stop or start again afterwards.
+
+        `label` names the call, for a collective.
+        """

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -15,10 +15,21 @@ from potluck.distributed.communicator import Communicator
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 
+#: A name for the call, and whether it is done.
+Until = tuple[str, Callable[[], bool]]
+
 
 class Stateful(Protocol):
     def capture(self) -> dict[str, Any]: ...
     def restore(self, state: dict[str, Any]) -> None: ...
+
+
+class Changes(Protocol):
+    """What the script has changed since training began, which a resumed run must change too."""
+
+    def begin(self) -> None: ...
+    def capture(self) -> dict[str, Any]: ...
+    def restore(self, changes: dict[str, Any], is_final: bool) -> None: ...
 
 
 class EpochTracker(Callback):
@@ -30,6 +41,9 @@ class EpochTracker(Callback):
         self.epochs: int | None = None
         #: A checkpoint left the run part of the way through its data, and `run.epochs` has yet to take it there.
         self.must_seek = False
+        self.changes: Changes | None = None
+        self._changes_at_epoch_start: dict[str, Any] | None = None
+        self._changes_awaited: dict[str, Any] | None = None
         self._loop_tracker = loop_tracker
         self._comm = comm
         self._device = device
@@ -59,37 +73,49 @@ class EpochTracker(Callback):
             self._loaders[name] = loader
         return name
 
-    def run_epochs(self, count: int) -> Iterator[int]:
-        """A script may call it several times, as for a frozen and a thawed stage. Each stage counts from 0."""
+    def run_epochs(self, count: int, until: Until | None = None) -> Iterator[int]:
+        """A script may call it several times, as for a frozen and a thawed stage. Each stage counts from 0.
+
+        With `until`, `count` is only an estimate, and the last epoch may end in the middle of a pass.
+        """
         sought, before = self._sought, (self._stage, self.epoch, self._awaited, self.must_seek)
+        call, is_done = until or (f"run.epochs({count})", lambda: self.epoch >= count)
         self._stage += 1
-        if sought is not None and (self._stage < sought["stage"] or count <= self.epoch):
-            self._notes.once(f"the checkpoint has done all of run.epochs({count}), so that loop has nothing left.")
+        if self.changes is not None:
+            self.changes.begin()
+        was_done = sought is not None and (self._stage < sought["stage"] or is_done())
+        if sought is not None and was_done:
+            self._notes.once(f"the checkpoint has done all of {call}, so that loop has nothing left.")
             if self._stage < sought["stage"]:
                 return
         self._sought, self.must_seek, self._closed = None, False, []
         if sought is None:
-            self.epoch, self._usual_passes = 0, (1, False)
+            self.epoch, self._usual_passes, self._awaited = 0, (1, False), {}
         else:
-            self._restore(sought)
+            self._restore(sought, repeats_epoch=not was_done)
         self.epochs, finished, work = count, False, self._work()
         try:
-            while self.epoch < count:
-                self._named["epoch's loader"] = 0
-                self._at_epoch_start = randomness.capture_rank(self._device)
+            while not is_done():
+                self._begin_epoch()
                 yield self.epoch
                 is_idle = self._work() == work
-                self._end_epoch(is_idle)
+                if until is None or not is_done():
+                    self._end_epoch(is_idle)
                 for callback in [] if is_idle else self._loop_tracker.callbacks:
-                    callback.on_epoch_end(was_last=self.epoch >= count)
+                    callback.on_epoch_end(was_last=is_done())
             finished = True
         finally:
             self.epochs = None
             # Nothing was trained, as in `list(run.epochs(n))`, so the run stands where it stood.
-            if self._work() == work and not (sought is not None and count <= before[1]):
+            if self._work() == work and not was_done:
                 self._sought, (self._stage, self.epoch, self._awaited, self.must_seek) = sought, before
             for callback in self._loop_tracker.callbacks:
                 callback.on_train_end(finished)
+
+    def _begin_epoch(self) -> None:
+        self._named["epoch's loader"], self.epochs = 0, max(self.epochs or 0, self.epoch + 1)
+        self._at_epoch_start = randomness.capture_rank(self._device)
+        self._changes_at_epoch_start = self.changes.capture() if self.changes else None
 
     def _work(self) -> int:
         return self._loop_tracker.backwards + self._positions_taken
@@ -131,6 +157,8 @@ class EpochTracker(Callback):
             "random": random,
             "random_at_epoch_start": at_start.pop("global", None),
             "device_at_epoch_start": at_start,
+            "changes": self._changes_awaited or (self.changes and self.changes.capture()),
+            "changes_at_epoch_start": self._changes_at_epoch_start if passes else None,
         }
 
     def seek(self, position: dict[str, Any], at_once: bool) -> None:
@@ -144,12 +172,12 @@ class EpochTracker(Callback):
         self._sought, self._random = position, position["random"]
         self.must_seek = bool(self.epoch or self._awaited or position["stage"])
         if at_once:
-            self._restore(position)
+            self._restore(position, repeats_epoch=True)
 
     def refuse_restart(self) -> None:
         raise PotluckError(
             f"this run resumes in epoch {self.epoch}, but its loop would start from the beginning. Write "
-            "`for epoch in run.epochs(n)` in place of `range(n)`, or run.epochs(1) around a single pass. To start anew "
+            "`for epoch in run.epochs(n)` in place of `range(n)`, or loop over run.steps(n, loader). To start anew "
             "from saved weights, load run.state_dict(model) instead of a checkpoint."
         )
 
@@ -161,6 +189,8 @@ class EpochTracker(Callback):
         """Where to go on; None if that pass was complete."""
         mark = self._awaited[name].popleft()
         self._positions_taken += 1
+        if mark is not None or not any(self._awaited.values()):
+            self._restore_awaited_changes()
         if mark is not None:
             return LoaderPosition.from_dict(mark)
         self._closed.append(
@@ -174,16 +204,25 @@ class EpochTracker(Callback):
     def restore_random(self, in_pass: bool) -> None:
         randomness.restore_ranks(self._random, self._comm, self._device, in_pass)
 
-    def _restore(self, position: dict[str, Any]) -> None:
+    def _restore(self, position: dict[str, Any], repeats_epoch: bool) -> None:
         for name, state in position["loaders"].items():
             if name in self._loaders:
                 self._loaders[name].restore(state)
         self.restore_random(in_pass=False)
-        # The epoch's body starts again, and may draw a subset or the like before its loop.
-        if position["random_at_epoch_start"] is not None:
-            randomness.set_states(position["random_at_epoch_start"])
+        self._changes_awaited = position.get("changes")
+        if not repeats_epoch or position["random_at_epoch_start"] is None:
+            return self._restore_awaited_changes()
+        # The epoch's body starts again, and may draw a subset or add a parameter group before its loop.
+        randomness.set_states(position["random_at_epoch_start"])
+        if self.changes is not None and position.get("changes_at_epoch_start"):
+            self.changes.restore(position["changes_at_epoch_start"], is_final=False)
         if position.get("device_at_epoch_start"):
             randomness.restore_device(position["device_at_epoch_start"], self._device)
+
+    def _restore_awaited_changes(self) -> None:
+        changes, self._changes_awaited = self._changes_awaited, None
+        if self.changes is not None and changes is not None:
+            self.changes.restore(changes, is_final=True)
 
     def _end_epoch(self, is_idle: bool) -> None:
         if any(self._awaited.values()) and not is_idle:

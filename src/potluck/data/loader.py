@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from potluck.data import alignment, micro, randomness, streams, workers
+from potluck.data import alignment, batch_dims, micro, randomness, streams, workers
 from potluck.data.batch_sampler import SamplerPass
 from potluck.data.epoch_tracker import EpochTracker
 from potluck.data.loader_pass import LoaderPass, LoaderPosition
@@ -56,7 +56,12 @@ class PreparedLoader(LoaderProxy):
     """Reads like the loader that it was made from: `len`, `dataset`, `batch_size` and `sampler` are the global ones."""
 
     def __init__(
-        self, loader: DataLoader[Any], context: LoaderContext, most_read_ahead: int, persists: bool = False
+        self,
+        loader: DataLoader[Any],
+        context: LoaderContext,
+        most_read_ahead: int,
+        persists: bool = False,
+        batch_dim: Any = None,
     ) -> None:
         """`persists`: some rank keeps its workers from pass to pass."""
         super().__init__(loader)
@@ -80,6 +85,7 @@ class PreparedLoader(LoaderProxy):
                 context.comm.data_parallel_rank,
                 self._ready_made,
                 compared,
+                batch_dim,
             )
         if not self._is_stream and context.comm.rank > 0:
             changes["generator"] = None
@@ -204,6 +210,10 @@ class PreparedLoader(LoaderProxy):
             when = "never change: turn persistent_workers off" if self._persists else "change at the next pass"
             self._context.notes.once(f"this loader's workers cut its batches, so its shares {when}.")
 
+    def _voice_doubt(self, batch: Any, share: Share) -> None:
+        if doubt := batch_dims.doubt_about(batch, max(share.size, 1), self._context.micro_batches.models):
+            self._context.notes.warn(doubt)
+
     def _loop(
         self, batches: Iterator[tuple[Any, Share]], loop: LoaderPass, sampler_pass: SamplerPass | None, resumes: bool
     ) -> Iterator[Any]:
@@ -213,6 +223,7 @@ class PreparedLoader(LoaderProxy):
             self._context.loop_tracker.callbacks,
         )
         moves = context.device.type != "cpu"
+        guesses_cut = self._ready_made and self._slicer is not None and self._slicer.batch_dim is None
         on_load, on_want = loop_tracker.hooks("on_batch_start"), loop_tracker.hooks("on_batch_end")
         loop_tracker.begin(loop)
         try:
@@ -222,6 +233,8 @@ class PreparedLoader(LoaderProxy):
                 if context.comm.ranks_per_share > 1:
                     batch = alignment.align(batch, context.comm, context.device)
                 loop_tracker.advance(loop, share)
+                if guesses_cut and loop.batches == loop.start.batches + 1 and len(share.sizes) > 1:
+                    self._voice_doubt(batch, share)
                 if context.micro_batches.count > 1:
                     for piece in context.micro_batches.cut(batch, loop):
                         yield context.batch_to_device(piece, loop) if moves else piece

@@ -55,5 +55,6 @@ class LoaderPass:
     #: There was a backward since its first batch, and since its latest.
     has_trained: bool = False
     batch_is_spent: bool = False
+    had_filler: bool = False
     is_open: bool = True
     is_finished: bool = False

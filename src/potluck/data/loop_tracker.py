@@ -17,6 +17,8 @@ class LoopTracker:
         self.callbacks: list[Callback] = []
         self.moment = 0
         self.backwards = 0
+        #: The moment at which `run.gather` was last called, and last returned a tensor with a gradient.
+        self.gathered_at = self.gathered_gradient_at = -1
         # `next(iter(loader))` ends its loop at once, and the script then works on that batch.
         self._abandoned: LoaderPass | None = None
         #: The loop that ended last, if it ran to its end and no other is open.
@@ -41,6 +43,8 @@ class LoopTracker:
         loop.batches += 1
         loop.samples += sum(share.sizes)
         loop.own_samples += share.sizes[share.rank]
+        if 0 in share.sizes:
+            loop.had_filler = True
         if not self.open or self.open[-1] is not loop:
             self.open = [other for other in self.open if other is not loop] + [loop]
 
@@ -51,6 +55,11 @@ class LoopTracker:
             if loop.may_train:
                 loop.has_trained = loop.batch_is_spent = True
         return self.latest()
+
+    @property
+    def has_gathered_gradient(self) -> bool:
+        """For the batch in hand."""
+        return self.gathered_gradient_at == self.moment
 
     def close(self, loop: LoaderPass) -> None:
         loop.is_open = False

@@ -7,20 +7,33 @@ from torch.utils.data import DataLoader, IterableDataset
 from potluck.data import fingerprint
 from potluck.data.loader import LoaderContext, PreparedLoader, length_of, read_ahead
 from potluck.data.samplers import undo_distribution
-from potluck.utils.errors import RankMismatchError
+from potluck.utils.compat import torch_compat
+from potluck.utils.errors import RankMismatchError, SettingError
 
 _FIX = "Give every machine the same files and the same script arguments."
 
 
-def prepare_loader(loader: DataLoader[Any], context: LoaderContext, spans_machines: bool) -> PreparedLoader:
+def prepare_loader(
+    loader: DataLoader[Any], context: LoaderContext, spans_machines: bool, batch_dim: Any = None
+) -> PreparedLoader:
     if isinstance(loader, PreparedLoader):
         return loader
+    if torch_compat.keeps_own_iterator(loader):
+        raise SettingError(
+            f"this {type(loader).__name__} keeps one iterator running, whose batches Potluck cannot divide or resume. "
+            "To keep the workers from epoch to epoch, use a plain DataLoader with persistent_workers=True."
+        )
+    if batch_dim is not None and (loader.batch_sampler is not None or context.micro_batches.count > 1):
+        raise SettingError(
+            "batch_dim is for a loader with batch_size=None, and does not work with micro_batches. With a batch_size, "
+            "each rank collates its own samples, in any layout: leave batch_dim out."
+        )
     undo_distribution(loader, context.notes)
     if not getattr(loader, "in_order", True):
         context.notes.once("a loader's in_order=False is set aside: each batch must stay paired with its share.")
     if context.comm.size == 1:
-        return PreparedLoader(loader, context, read_ahead(loader))
-    return PreparedLoader(loader, context, *require_same_data(loader, context, spans_machines))
+        return PreparedLoader(loader, context, read_ahead(loader), batch_dim=batch_dim)
+    return PreparedLoader(loader, context, *require_same_data(loader, context, spans_machines), batch_dim)
 
 
 def require_same_data(loader: DataLoader[Any], context: LoaderContext, spans_machines: bool) -> tuple[int, bool]:

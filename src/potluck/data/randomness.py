@@ -7,6 +7,7 @@ the other ranks get seeds of their own, so that no two shares have the same drop
 import contextlib
 import hashlib
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -108,5 +109,8 @@ class SharedStates:
 
     def hand_back(self) -> None:
         """Advance the global generators that the stream drew from, so that the next pass shuffles anew."""
+        # A loop left open is closed as the interpreter ends, and torch aborts if a tensor's memory is shared then.
+        if sys.is_finalizing():
+            return
         triples = zip(self._first, self._states, get_states(), strict=True)
         set_states([now if wire.encode(first) == wire.encode(last) else last for first, last, now in triples])

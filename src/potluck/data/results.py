@@ -1,7 +1,8 @@
 """Brings the ranks' results together: `run.gather` and `run.mean`."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from potluck.distributed.communicator import Communicator
 from potluck.hardware import transfer
 from potluck.utils import tree, wire
 from potluck.utils.errors import PotluckError, SettingError
+
+#: Takes this rank's tensor, the joined one, and this rank's rows in it.
+Attach = Callable[[Tensor, Tensor, slice], Tensor]
 
 
 def weight_of(share: Share | None, count: Any) -> float:
@@ -64,7 +68,10 @@ def _in_the_form_of(value: Any, mean: Tensor) -> Any:
     return mean.numpy() if mean.dim() else float(mean)
 
 
-def gather(results: Any, share: Share | None, comm: Communicator, pad: float | None) -> Any:
+def gather(
+    results: Any, share: Share | None, comm: Communicator, pad: float | None, attach: Attach | None = None
+) -> Any:
+    """With `attach`, tensors that have a gradient keep it."""
     if share is not None and share.padding:
         results = tree.slice_samples(results, share.size + share.padding, slice(share.size))
     if comm.size == 1:
@@ -75,32 +82,48 @@ def gather(results: Any, share: Share | None, comm: Communicator, pad: float | N
         ]
     sizes: list[int | None] = [None] * len(parts) if share is None else list(share.sizes)
     real = [rank for rank, size in enumerate(sizes) if size != 0] or [0]
-    return _join(results, [parts[rank] for rank in real], [sizes[rank] for rank in real], pad)
+    mine = real.index(comm.data_parallel_rank) if comm.data_parallel_rank in real else None
+    return _Joiner([sizes[rank] for rank in real], mine, pad, attach).join(results, [parts[rank] for rank in real])
 
 
-def _join(like: Any, parts: list[Any], sizes: list[int | None], pad: float | None) -> Any:
-    if like is None:
-        return None
-    if isinstance(like, tree.ARRAYS):
-        if any(part.ndim == 0 and size not in (1, None) for part, size in zip(parts, sizes, strict=True)):
+class _Joiner(NamedTuple):
+    """For the shares that are no fillers. `mine` is this rank's place among them."""
+
+    sizes: list[int | None]
+    mine: int | None
+    pad: float | None
+    attach: Attach | None
+
+    def join(self, like: Any, parts: list[Any]) -> Any:
+        if like is None:
+            return None
+        if isinstance(like, tree.ARRAYS):
+            return self._join_arrays(like, parts)
+        if isinstance(like, list | tuple) and not _are_fields(like, parts, self.sizes):
+            device = next((item.device for item in like if isinstance(item, Tensor)), None)
+            joined = type(like)(item for part in parts for item in part)
+            return joined if device is None else transfer.to_device(joined, device)
+        fields = tree.children(like)
+        if fields is None:
+            raise SettingError(
+                f"run.gather needs one result for each sample, and got a {type(like).__name__}. Use run.mean."
+            )
+        theirs = [tree.children(part) or {} for part in parts]
+        if any(other.keys() != fields.keys() for other in theirs):
+            raise PotluckError("run.gather got different fields on different ranks. Pass the same ones on all of them.")
+        return tree.rebuilt(like, {key: self.join(fields[key], [other[key] for other in theirs]) for key in fields})
+
+    def _join_arrays(self, like: Any, parts: list[Any]) -> Any:
+        if any(part.ndim == 0 and size not in (1, None) for part, size in zip(parts, self.sizes, strict=True)):
             raise SettingError("run.gather needs one result for each sample, and got a single value. Use run.mean.")
-        parts = [part[None] if part.ndim == 0 else part for part in parts]
+        parts = _padded([part[None] if part.ndim == 0 else part for part in parts], self.pad)
         if isinstance(like, np.ndarray):
-            return np.concatenate(_padded(parts, pad))
-        return torch.cat([part.detach() for part in _padded(parts, pad)]).to(like.device)
-    if isinstance(like, list | tuple) and not _are_fields(like, parts, sizes):
-        device = next((item.device for item in like if isinstance(item, Tensor)), None)
-        joined = type(like)(item for part in parts for item in part)
-        return joined if device is None else transfer.to_device(joined, device)
-    fields = tree.children(like)
-    if fields is None:
-        raise SettingError(
-            f"run.gather needs one result for each sample, and got a {type(like).__name__}. Use run.mean."
-        )
-    theirs = [tree.children(part) or {} for part in parts]
-    if any(other.keys() != fields.keys() for other in theirs):
-        raise PotluckError("run.gather got different fields on different ranks. Pass the same ones on all of them.")
-    return tree.rebuilt(like, {key: _join(fields[key], [o[key] for o in theirs], sizes, pad) for key in fields})
+            return np.concatenate(parts)
+        joined = transfer.upload(torch.cat([part.detach() for part in parts]), like.device)
+        if self.attach is None or not (like.requires_grad and torch.is_grad_enabled()):
+            return joined
+        start = sum(map(len, parts[: self.mine or 0]))
+        return self.attach(like, joined, slice(start, start if self.mine is None else start + len(parts[self.mine])))
 
 
 def _are_fields(like: Any, parts: list[Any], sizes: list[int | None]) -> bool:

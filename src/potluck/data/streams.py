@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from potluck.data import fingerprint
+from potluck.data import batch_dims, fingerprint
 from potluck.data.randomness import SharedStates
 from potluck.data.shares import Share, cut, span
 from potluck.distributed.communicator import Communicator, HeaderExchange
-from potluck.utils import tree
 from potluck.utils.errors import PotluckError, RankMismatchError
 
 _REPORT = struct.Struct("<qQdd")
@@ -27,6 +26,8 @@ class SlicingCollate:
     #: The data set yields whole batches (`batch_size=None`).
     ready_made: bool
     with_digest: bool
+    #: For a ready-made batch: the dimension that holds its samples, or one for each field.
+    batch_dim: Any = None
 
     def __call__(self, samples: Any) -> tuple[Any, tuple[int, ...], fingerprint.Digest]:
         digest = fingerprint.digest(samples) if self.with_digest else (0, 0.0, 0.0)
@@ -34,7 +35,7 @@ class SlicingCollate:
             sizes = cut(len(samples), self.proportions)
             return self.collate(samples[span(sizes, self.rank)]), sizes, digest
         batch = self.collate(samples)
-        size = tree.count_samples(batch)
+        size = batch_dims.count_samples(batch, self.batch_dim)
         if len(self.proportions) == 1:
             return batch, (size or 1,), digest
         if size is None:
@@ -43,7 +44,7 @@ class SlicingCollate:
                 "Yield tensors or lists with one entry a sample, or yield single samples and set batch_size."
             )
         sizes = cut(size, self.proportions)
-        return tree.slice_samples(batch, size, span(sizes, self.rank)), sizes, digest
+        return batch_dims.take(batch, self.batch_dim, size, span(sizes, self.rank)), sizes, digest
 
 
 class Stream:

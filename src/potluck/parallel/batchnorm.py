@@ -175,7 +175,7 @@ class BatchNormRegistry:
             if only_sync_layers and not isinstance(layer, nn.SyncBatchNorm):
                 continue
             if not is_stock(layer):
-                self._notes.once(
+                self._notes.warn(
                     f"{type(layer).__name__} has a forward of its own, so it normalises each share apart. "
                     "For the global batch's statistics, use torch's BatchNorm layers."
                 )
@@ -184,6 +184,9 @@ class BatchNormRegistry:
             # An earlier run may have prepared it.
             patch.loop_tracker = self._loop_tracker
             self._patches.append(patch)
+
+    def has(self, layer: nn.Module) -> bool:
+        return layer in self._layers
 
     def normalise_over(self, comm: Communicator | None, sync: str) -> None:
         """Over the shares of `comm`'s ranks; or with None, over each share apart. `sync` is for the note."""

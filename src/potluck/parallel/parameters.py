@@ -27,6 +27,9 @@ class ParameterRegistry:
     def __contains__(self, parameter: Tensor) -> bool:
         return id(parameter) in self._keys
 
+    def key_of(self, parameter: Tensor) -> int | None:
+        return self._keys.get(id(parameter))
+
     def add(self, parameters: Iterable[Tensor]) -> None:
         for parameter in [parameter for parameter in parameters if parameter not in self]:
             self._keys[id(parameter)] = len(self.parameters)

@@ -40,6 +40,11 @@ class GradientReducer:
         self._stop_signal = stop_signal
         self._start_empty()
 
+    @property
+    def exchanges_in_backward(self) -> bool:
+        """Other ranks' losses pass gradients through this rank's samples, by BatchNorm or `run.gather`."""
+        return self.norms.is_global or (self._loop_tracker.has_gathered_gradient and self._comm.size > 1)
+
     def forget(self) -> None:
         """Let go of all models and optimizers."""
         self.registry.remove_hooks()
@@ -97,8 +102,8 @@ class GradientReducer:
         header = _HEADER.pack(weight, len(self.registry.parameters), stop_signal.asked, stop_signal.restart_asked)
         header += TIMING.pack(*tuner.timer.take())
         exchange = None if method.defers_headers else self._comm.exchange_headers("run.backward", header)
-        # BatchNorm's exchanges would fall between the buckets at different points on different ranks.
-        step = StepInfo(slot, weight, overlap and not self.norms.is_global, header, exchange)
+        # Other exchanges would fall between the buckets at different points on different ranks.
+        step = StepInfo(slot, weight, overlap and not self.exchanges_in_backward, header, exchange)
         method.before_backward(step)
         self.registry.run_backward(run_backward, method.on_gradient)
         tuner.timer.backward_ended(ends_step=True)

@@ -77,6 +77,8 @@ class DDPStyleBackward:
         if self._has_news:
             self._has_news = False
             self._runtime.engine.step += 1
+            if self._ranks > 1:
+                self._runtime.replica_guard.after_step(self._runtime.engine.step)
             if self.scale is not None:
                 self.scale.update(self._overflowed)
         if self._overflowed:

@@ -1,6 +1,7 @@
 """What `run.prepare` does to each kind of object."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from potluck.data.callback import Callback
 from potluck.data.loader import LoaderContext
+from potluck.data.loader_pass import LoaderPass
 from potluck.data.prepare import prepare_loader
 from potluck.hardware import float64, placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
@@ -19,10 +22,12 @@ from potluck.parallel.memory.apply import apply_savers
 from potluck.parallel.memory.offload import move_to_cpu, offload
 from potluck.parallel.reducer import GradientReducer
 from potluck.parallel.resolved_settings import ResolvedSettings
+from potluck.parallel.strategies.base import PrepareOptions
 from potluck.training import step_hooks
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.step import StepEngine
 from potluck.training.strategy_selector import StrategySelector
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.plain_model import uncompiled
 
@@ -30,7 +35,21 @@ from potluck.utils.plain_model import uncompiled
 _MOST_LOOSE_BYTES = 64 << 20
 
 
-class Preparer:
+#: How many modules and parameters have been put into any module of this process.
+_registrations = 0
+
+
+@functools.cache
+def _count_registrations() -> None:
+    def count(*_: Any) -> None:
+        global _registrations
+        _registrations += 1
+
+    nn.modules.module.register_module_module_registration_hook(count)
+    nn.modules.module.register_module_parameter_registration_hook(count)
+
+
+class Preparer(Callback):
     """Readies models, optimizers, schedulers and loaders, and registers them for sync and for checkpoints."""
 
     def __init__(
@@ -60,14 +79,24 @@ class Preparer:
         self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: list[Optimizer] = []
         self._widened = False
+        self._registrations_seen = _registrations
+        self.has_compiled_model = False
+        _count_registrations()
 
     def prepare(
-        self, objects: Sequence[Any], dtype: torch.dtype | None, places: Mapping[str, int] | None, moves: bool = True
+        self,
+        objects: Sequence[Any],
+        dtype: torch.dtype | None,
+        places: Mapping[str, int] | None,
+        moves: bool = True,
+        batch_dim: Any = None,
     ) -> list[Any]:
         """Without `moves`, models stay on the devices where they are."""
         for item in objects:
             _refuse_unknown(item)
         _refuse_bad_options(sum(isinstance(item, nn.Module) for item in objects), dtype, places)
+        if batch_dim is not None and not any(isinstance(item, DataLoader) for item in objects):
+            raise SettingError("batch_dim is for a loader, and run.prepare got none. Pass it with the loader.")
         # Models first, since an optimizer's state follows its parameters.
         for item in sorted(objects, key=lambda item: not isinstance(item, nn.Module)):
             if isinstance(item, nn.Module):
@@ -75,10 +104,25 @@ class Preparer:
             elif item is not None and not isinstance(item, DataLoader) and id(item) not in self._prepared:
                 self._prepared[id(item)] = item
                 self._prepare_other(item)
-        return [self._prepare_loader(item) if isinstance(item, DataLoader) else item for item in objects]
+        return [self._prepare_loader(item, batch_dim) if isinstance(item, DataLoader) else item for item in objects]
+
+    def on_batch_start(self, loop: LoaderPass) -> None:
+        """Before a new layer's first forward, which would save weights that rank 0's are yet to replace."""
+        self._adopt_new_layers()
+
+    def _adopt_new_layers(self) -> None:
+        reducer, seen, self._registrations_seen = self._reducer, self._registrations_seen, _registrations
+        if seen == _registrations or reducer.strategy.is_model_parallel:
+            return
+        for model in self._context.micro_batches.models:
+            new: list[Tensor] = [parameter for parameter in model.parameters() if parameter not in reducer.registry]
+            if new and not any(map(nn.parameter.is_lazy, new)):
+                self._widen(new, [])
+                reducer.add_model(model, PrepareOptions(), lambda: None)
 
     def adopt_new_parameters(self) -> None:
-        """Take in what `add_param_group` brought since the optimizers were prepared."""
+        """Take in the layers that models have gained, and what `add_param_group` has brought."""
+        self._adopt_new_layers()
         for optimizer in self._optimizers:
             new = self._unknown_in(optimizer)
             if new and self._reducer.strategy.is_model_parallel:
@@ -95,10 +139,12 @@ class Preparer:
     def _unknown_in(self, optimizer: Optimizer) -> list[Tensor]:
         return [p for group in optimizer.param_groups for p in group["params"] if p not in self._reducer.registry]
 
-    def _prepare_loader(self, loader: DataLoader[Any]) -> Any:
+    def _prepare_loader(self, loader: DataLoader[Any], batch_dim: Any) -> Any:
         prepared = self._loaders.get(id(loader))
         if prepared is None:
-            prepared = self._loaders[id(loader)] = prepare_loader(loader, self._context, self._spans_machines)
+            prepared = self._loaders[id(loader)] = prepare_loader(
+                loader, self._context, self._spans_machines, batch_dim
+            )
         return prepared
 
     def _prepare_other(self, item: Any) -> None:
@@ -138,7 +184,11 @@ class Preparer:
             self._context.notes,
         )
         reducer.add_model(model, dataclasses.replace(options, moves=moves), lambda: apply_savers(model, *savers))
-        self._context.micro_batches.models.append(model)
+        if model not in self._context.micro_batches.models:
+            self._context.micro_batches.models.append(model)
+        self.has_compiled_model |= any(map(torch_compat.is_compiled, given.modules()))
+        if self._context.comm.size > 1 and any(getattr(part, "scale_grad_by_freq", False) for part in model.modules()):
+            self._context.notes.warn("scale_grad_by_freq counts a word within one share, not the batch. Leave it out.")
         if given is not model and reducer.strategy.places_layers:
             self._context.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
         for optimizer in self._optimizers if reducer.strategy.is_model_parallel else ():

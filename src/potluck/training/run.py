@@ -2,17 +2,19 @@
 
 import builtins
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from potluck.config.settings import folder_path
-from potluck.data import results
 from potluck.distributed import current_call
 from potluck.hardware.memory import in_cpu_memory
+from potluck.training import by_steps
+from potluck.training.guards.loop import LoopGuards
 from potluck.training.runtime import Runtime
 from potluck.utils.errors import PotluckError, SettingError
 
@@ -23,7 +25,7 @@ _Placement = Mapping[str, int] | None
 class Run:
     """This process's part in a training run: alone, under `potluck launch` or torchrun, or in a pool.
 
-    Every rank must call `prepare`, `epochs`, `backward`, `gather`, `mean`, `save` and `load` in the same order.
+    Every rank must call `prepare`, `epochs`, `steps`, `backward`, `gather`, `mean`, `save` and `load` in one order.
 
     Args:
         precision: `fp32` (the default: no autocast), `bf16`, `fp16`, or `auto` for the fastest safe one per device.
@@ -78,6 +80,11 @@ class Run:
         others = {"checkpoint_keep": checkpoint_keep, "log_to": log_to, "progress": progress}
         self._runtime = runtime = Runtime({**training, **memory, **saving, **others}, self._IMPOSED)
         self._comm, self._engine = runtime.comm, runtime.engine
+        is_saved = bool(runtime.resolved.main.checkpoint_dir or runtime.info.machine)
+        parts = runtime.context, runtime.reducer, runtime.engine, runtime.preparer, runtime.replica_guard
+        self._guards = LoopGuards(*parts, is_saved)
+        if runtime.comm.size > 1:
+            runtime.loop_tracker.callbacks.append(runtime.preparer)
         self._watches_optimizers = runtime.comm.size > 1 or runtime.engine.can_hold
         # On one device with nothing to hold back, every call that is saved shows in a small step's time.
         is_plain = not (self._watches_optimizers or runtime.autocast.emulates)
@@ -124,19 +131,32 @@ class Run:
         return self._engine.stepped
 
     @overload
-    def prepare(self, only: _T, /, *, dtype: torch.dtype | None = None, placement: _Placement = None) -> _T: ...
+    def prepare(
+        self, only: _T, /, *, dtype: torch.dtype | None = None, placement: _Placement = None, batch_dim: Any = None
+    ) -> _T: ...
     @overload
     def prepare(
-        self, first: Any, second: Any, /, *others: Any, dtype: torch.dtype | None = None, placement: _Placement = None
+        self,
+        first: Any,
+        second: Any,
+        /,
+        *others: Any,
+        dtype: torch.dtype | None = None,
+        placement: _Placement = None,
+        batch_dim: Any = None,
     ) -> tuple[Any, ...]: ...
     @current_call.named("run.prepare")
-    def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: _Placement = None) -> Any:
+    def prepare(
+        self, *objects: Any, dtype: torch.dtype | None = None, placement: _Placement = None, batch_dim: Any = None
+    ) -> Any:
         """Make objects ready for this run. Call it on all ranks, in any order and any number of calls.
 
         Args:
             objects: models, optimizers, DataLoaders, schedulers, and anything else with a `state_dict` to save.
             dtype: converts a model's weights, each only on the device that gets it.
             placement: splits a model by hand, as in `{"conv1": 0, "conv2": 1}`.
+            batch_dim: for a loader with `batch_size=None`, the dimension of its tensors that holds the samples. A tuple
+                or dict gives one for each field, and None keeps a field whole.
 
         Returns:
             The objects in the same order, or the object itself if there is one. A loader comes back as a new object
@@ -146,7 +166,7 @@ class Run:
             PotluckError: an object is of another kind, the ranks have different models, optimizers or data, or an
                 object does not fit the checkpoint that the run resumes from.
         """
-        prepared = self._runtime.preparer.prepare(objects, dtype, placement)
+        prepared = self._runtime.preparer.prepare(objects, dtype, placement, batch_dim=batch_dim)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     @current_call.named("run.epochs")
@@ -159,12 +179,32 @@ class Run:
         Raises:
             PotluckError: `n` is not a whole number, or the ranks ask for different numbers.
         """
+        return self._runtime.epoch_tracker.run_epochs(self._agreed_count("epochs", n))
+
+    @current_call.named("run.steps")
+    def steps(self, n: int, data: DataLoader[Any] | Callable[[], Any] | None = None) -> Iterator[Any]:
+        """Loop until `run.step` is `n`, in place of both `epochs` and a loader's loop. A resumed run goes on there.
+
+        Args:
+            n: the number of steps in the whole run, including those that a checkpoint has done.
+            data: a DataLoader, which starts again when it runs out; or a function that returns a new global batch,
+                the same on every rank. The loop gets this rank's share. Without `data` it gets `run.step`, and each
+                rank draws its own random numbers.
+
+        Raises:
+            PotluckError: `n` is not a whole number, the ranks ask for different numbers, the ranks' functions return
+                different batches, or the loop makes no steps.
+        """
+        total = self._agreed_count("steps", n)
+        return by_steps.run_steps(self._runtime, total, by_steps.loader_for(self._runtime, data), data is not None)
+
+    def _agreed_count(self, name: str, n: int) -> int:
         if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
-            raise SettingError(f"run.epochs got {n!r}; use a whole number, 0 or more.")
-        wanted = self._comm.all_gather_json("run.epochs", int(n))
+            raise SettingError(f"run.{name} got {n!r}; use a whole number, 0 or more.")
+        wanted = self._comm.all_gather_json(f"run.{name}", int(n))
         if len(set(wanted)) > 1:
-            raise PotluckError(f"the ranks ask for different numbers of epochs: {wanted}. Give all the same arguments.")
-        return self._runtime.epoch_tracker.run_epochs(int(n))
+            raise PotluckError(f"the ranks ask for different numbers of {name}: {wanted}. Give all the same arguments.")
+        return int(n)
 
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
         """Replace `loss.backward()`. Afterwards each `p.grad` is the final, unscaled, global gradient, or None.
@@ -191,6 +231,8 @@ class Run:
             self._runtime.mean_weights.note_loss(loss)
         with self._runtime.autocast.for_backward():
             self._engine.backward(loss, count, retain_graph)
+        if self._comm.size > 1:
+            self._guards.after_backward(loss, count)
 
     @current_call.named("run.gather")
     def gather(self, x: _T, *, pad: float | None = None) -> _T:
@@ -201,12 +243,13 @@ class Run:
             pad: fills out tensors whose other dimensions differ by rank, such as padded sequences.
 
         Returns:
-            The results for the global batch, in its order, on every rank.
+            The results for the global batch, in its order, on every rank. Tensors keep their gradients, so a loss may
+            compare the samples of the whole batch.
 
         Raises:
             PotluckError: `x` lacks an entry for each sample, or its shapes differ by rank and there is no `pad`.
         """
-        gathered: _T = results.gather(x, self._runtime.loop_tracker.share, self._comm, pad)
+        gathered: _T = self._runtime.gather(x, pad)
         return gathered
 
     @current_call.named("run.mean")
@@ -255,6 +298,8 @@ class Run:
         """
         with in_cpu_memory():
             self._runtime.reducer.flush_if_diverged("run.state_dict")
+            if self._comm.size > 1:
+                self._runtime.replica_guard.compare("run.state_dict")
             return self._runtime.reducer.strategy.weights(model, copy=True)
 
     @current_call.named("run.save")

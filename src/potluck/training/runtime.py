@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from potluck.config.process_info import ProcessInfo, find_process_info
 from potluck.config.settings import Settings, resolve
-from potluck.data import randomness, results
+from potluck.data import gathered, randomness, results
 from potluck.data.epoch_tracker import EpochTracker
 from potluck.data.loader import LoaderContext
 from potluck.data.loop_tracker import LoopTracker
@@ -32,7 +34,9 @@ from potluck.training.checkpoint.broadcaster import StateBroadcaster
 from potluck.training.checkpoint.callback import CheckpointCallback
 from potluck.training.checkpoint.checkpointer import Checkpointer
 from potluck.training.checkpoint.elastic import ElasticCallback
+from potluck.training.checkpoint.script_changes import ScriptChanges
 from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.guards.replicas import ReplicaGuard
 from potluck.training.mean_weights import MeanWeights
 from potluck.training.preparation import Preparer
 from potluck.training.report.machines import MachineTable
@@ -79,8 +83,8 @@ class Runtime:
             self.loop_tracker, comm, device, headroom, topology.follows_speed or comm.device_group is None
         )
         tuner = AutoTuner(comm, topology, timer, proportions, resolved.sync, notes)
-        tuner.job = self._job
-        #: The steps that are left, if a library's loop has said so.
+        tuner.job, self.tuner = self._job, tuner
+        #: The steps that are left, if `run.steps` or a library's loop has said so.
         self.planned_steps: int | None = None
         self.micro_batches = pieces = MicroBatches(main.micro_batches or 1)
         strategy = self._first_strategy()
@@ -122,11 +126,13 @@ class Runtime:
             spans_machines=info.spans_machines,
             global_mean=lambda loss: self.mean(loss, self.engine.last_count),
         )
+        self.epoch_tracker.changes = self.changes = ScriptChanges(self.reducer, self.states, pieces.models)
         self.checkpointer = Checkpointer(
             context,
             self.engine,
             self.reducer,
             self.states,
+            self.changes,
             main.checkpoint_keep or _CHECKPOINTS_KEPT,
             broadcaster,
         )
@@ -147,10 +153,18 @@ class Runtime:
             speaks = comm.rank == 0 or (info.pool_port is not None and info.local_rank == 0)
             machines = MachineTable(topology, tuner) if topology.is_pool and comm.rank == 0 else None
             if speaks:
-                callbacks.append(ProgressBar(self.epoch_tracker, self.engine, machines))
+                callbacks.append(
+                    ProgressBar(
+                        self.epoch_tracker, self.engine, machines, lambda: self.planned_steps, resolved.accumulate
+                    )
+                )
             callbacks.append(SummaryTable(context, speaks))
         self.has_restarted = info.generation > 0
         self._add_checkpoint_callbacks(is_joiner)
+        self.replica_guard = ReplicaGuard(context, self.reducer, topology.look_alike)
+        if comm.size > 1:
+            # After a pool's snapshot, since a lost machine may be noticed here.
+            callbacks.append(self.replica_guard)
         if info.memory is not None:
             memory.cap(device, info.memory, notes)
 
@@ -170,7 +184,9 @@ class Runtime:
             self.loop_tracker.callbacks.append(elastic)
         if main.checkpoint_dir is not None:
             self.loop_tracker.callbacks.append(
-                CheckpointCallback(*parts, self.stop_signal, main.checkpoint_dir, main.checkpoint_every, is_joiner)
+                CheckpointCallback(
+                    *parts, self.states, self.stop_signal, main.checkpoint_dir, main.checkpoint_every, is_joiner
+                )
             )
 
     def _first_strategy(self) -> Strategy:
@@ -190,10 +206,11 @@ class Runtime:
         if self.epoch_tracker.must_seek:
             self.epoch_tracker.refuse_restart()
         self.states.forget_loaded()
+        self.changes.loaded_gradients = {}
         if self.resolved.main.checkpoint_dir and self.epoch_tracker.epochs is None and not self.loop_tracker.open:
             self.notes.once(
                 "checkpoints are taken between a prepared loader's batches and between run.epochs, and this loop uses "
-                "neither. Call run.save yourself."
+                "neither. Loop over run.steps(n), or call run.save yourself."
             )
 
     def mean(self, value: Any, count: Any) -> Any:
@@ -203,6 +220,16 @@ class Runtime:
             self._mean_waits.add(self.comm.stats.waited - before)
         return mean
 
+    def gather(self, value: Any, pad: float | None) -> Any:
+        tracker = self.loop_tracker
+
+        def attach(own: Tensor, joined: Tensor, rows: slice) -> Tensor:
+            tracker.gathered_gradient_at = tracker.moment
+            return gathered.attach(own, joined, rows, self.reducer.strategy.data_parallel_group)
+
+        tracker.gathered_at = tracker.moment
+        return results.gather(value, tracker.share, self.comm, pad, attach)
+
     @property
     def is_training(self) -> bool:
         """Inside a training loader's loop, and not in an evaluation within it."""
@@ -210,7 +237,7 @@ class Runtime:
 
     def _job(self) -> JobLength:
         loop, epoch_tracker = self.loop_tracker.latest(), self.epoch_tracker
-        if epoch_tracker.epochs is None or loop is None or loop.length is None:
+        if self.planned_steps is not None or epoch_tracker.epochs is None or loop is None or loop.length is None:
             return JobLength(self.planned_steps)
         epochs = epoch_tracker.epochs - epoch_tracker.epoch
         return JobLength(math.ceil((epochs * loop.length - loop.start.batches) / self.resolved.accumulate), epochs)

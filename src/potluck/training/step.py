@@ -133,7 +133,7 @@ class StepEngine:
         if share is None and count is None and not self._alone:
             self._notes.once(
                 "run.backward was called outside a prepared loader's loop, so every rank's loss counts equally. "
-                "Loop over the loader that run.prepare returned, or pass count=."
+                "Loop over run.steps, or over the loader that run.prepare returned; or pass count=."
             )
         self._reducer.refuse_stray_gradients()
         slot = self._slots.setdefault(self._ordinal, _Slot())
@@ -141,7 +141,8 @@ class StepEngine:
             by_samples = count is None and share is not None and share.total
             guess = 2.0 ** round(math.log2(slot.last_total))
             nominal = share.total * self._accumulate if share and by_samples else guess
-            if not self._reducer.method.global_gradients and self._ends_step and weight:
+            is_apart = not (self._reducer.method.global_gradients or self._reducer.exchanges_in_backward)
+            if is_apart and self._ends_step and weight:
                 # This rank's weight is the total, which spares a pass over the gradients.
                 nominal = weight
             slot.unit = (self._scale.value if self._scale else 1.0) / nominal

@@ -11,9 +11,9 @@ from potluck.parallel.reducer import GradientReducer
 
 
 def has_gradients_to_give(reducer: GradientReducer, weight: float, share: Share | None) -> bool:
-    """A global BatchNorm carries other ranks' gradients through this rank's samples, even at a weight of zero."""
+    """Other ranks' gradients may pass through this rank's samples, even at a weight of zero."""
     is_filler = share is not None and share.size == 0
-    return weight > 0 or (reducer.norms.is_global and not is_filler)
+    return weight > 0 or (reducer.exchanges_in_backward and not is_filler)
 
 
 def weighted_backward(
@@ -33,7 +33,7 @@ def weighted_backward(
     strategy, registry = reducer.strategy, reducer.registry
     # Dropped afterwards, since multiplying by zero would keep a NaN.
     earlier = None if contributes or strategy.sums_in_backward else registry.take_gradients()
-    if not weight and reducer.norms.is_global:
+    if not weight and reducer.exchanges_in_backward:
         stop_nan_in_backward(loss)
     if weight or loss.requires_grad:
         # Through fp32, because a large loss scale is not an fp16 number.

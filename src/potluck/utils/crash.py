@@ -21,8 +21,11 @@ def advice_on(error: BaseException) -> str | None:
     if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
         return (
             "a sharded weight was used outside its own block's forward. Under shard, call the prepared model itself, "
-            "not its parts or other methods; or use --strategy split, which allows that."
+            "not its parts or other methods. For an average of the weights, copy the model before run.prepare, and "
+            "prepare both."
         )
+    if isinstance(error, AssertionError) and "No inf checks were recorded" in str(error):
+        return "Potluck holds the gradients back until a step ends. Remove the GradScaler, and use --precision fp16."
     signs = ("out of memory", "can't allocate memory", "not enough memory")
     is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     if not is_torchs and not isinstance(error, MemoryError):

@@ -106,6 +106,14 @@ class Notes:
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._said: set[str] = set()
+        #: Kept on every rank, for `potluck check`.
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        """A note that the result may not be the plain script's."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.once(message)
 
     def once(self, message: str) -> None:
         if self._speaks and message not in self._said:

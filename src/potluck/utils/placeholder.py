@@ -14,12 +14,17 @@ _ABOUT = frozenset(
     layout is_cpu is_cuda is_mps is_xpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex
     requires_grad is_leaf grad grad_fn __hash__""".split()  # noqa: SIM905
 ).union(torch_compat.AUTOGRAD_ATTRIBUTES)
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or"))}
 
 
 def name_of(function: Any) -> str:
     """A property's own name, too."""
     name = getattr(function, "__name__", "a function")
     return str(getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name)
+
+
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def needs_no_values(function: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 ARRAYS = (Tensor, np.ndarray)
 #: These count as leaves. A packed sequence keeps its batch sizes on the CPU, so it must move itself.
@@ -66,7 +66,9 @@ def count_samples(batch: Any) -> int | None:
     lists: list[int] = []
 
     def vote(node: Any, is_field: bool) -> None:
-        if isinstance(node, ARRAYS):
+        if isinstance(node, PackedSequence):
+            arrays.append(int(node.batch_sizes[0]))
+        elif isinstance(node, ARRAYS):
             arrays.extend(node.shape[:1])
         elif isinstance(node, list | tuple) and (_all_scalars(node) or (is_field and isinstance(node, list))):
             lists.append(len(node))
@@ -83,6 +85,8 @@ def slice_samples(batch: Any, size: int, part: slice, is_field: bool = False) ->
     """`part` of every field that has one entry for each of the `size` samples. Other fields stay whole."""
     if isinstance(batch, ARRAYS):
         return batch[part] if batch.shape[:1] == (size,) else batch
+    if isinstance(batch, PackedSequence):
+        return pack_sequence(unpack_sequence(batch)[part], enforce_sorted=batch.sorted_indices is None)
     is_sequence = isinstance(batch, list | tuple) and not hasattr(batch, "_fields")
     if is_sequence and len(batch) == size and (_all_scalars(batch) or (is_field and not all_have_rows(batch, size))):
         return batch[part]

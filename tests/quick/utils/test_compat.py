@@ -71,6 +71,13 @@ def test_a_trainer_without_its_hook_skips_batches_as_it_is_told(monkeypatch):
     assert trainer.skip_first_batches is not max
 
 
+def test_a_loader_that_keeps_an_iterator():
+    loader = DataLoader(range(2))
+    assert not torch_compat.keeps_own_iterator(loader)
+    loader.running = iter(loader)
+    assert torch_compat.keeps_own_iterator(loader)
+
+
 def test_accelerates_device_hooks():
     from accelerate import hooks
 

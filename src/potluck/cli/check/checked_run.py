@@ -58,8 +58,10 @@ class CheckedRun(Run, Callback):
         self._tolerance = 1e-9
         self._runtime.loop_tracker.callbacks.append(self)
 
-    def prepare(self, *objects: Any, dtype: torch.dtype | None = None, placement: Any = None) -> Any:
-        prepared = super().prepare(*objects, dtype=dtype)
+    def prepare(
+        self, *objects: Any, dtype: torch.dtype | None = None, placement: Any = None, batch_dim: Any = None
+    ) -> Any:
+        prepared = super().prepare(*objects, dtype=dtype, batch_dim=batch_dim)
         items = [prepared] if len(objects) == 1 else prepared
         models = [item for item in items if isinstance(item, nn.Module)]
         for model in models:

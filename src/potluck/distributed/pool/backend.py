@@ -239,10 +239,45 @@ class PoolGroup(dist.ProcessGroup, BytesBackend):
     def receive_bytes(self, size: int, source: int) -> bytearray:
         return self._mailbox.receive(self._ranks[source], Header("send", "uint8", (size,), self._number, 0)).payload
 
-    def _unsupported(self, *_: Any, **__: Any) -> Any:
-        raise PotluckError("a pool has no all-to-all, and no recv without a source. Use all_gather, or send and recv.")
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
+        header = self._header("all_to_all", inputs[self._me])
+        for other in self._others:
+            self._send(other, _reshaped(header, inputs[other]), inputs[other])
 
-    alltoall = alltoall_base = all_to_all_single = recv_anysource = _unsupported
+        def part_from(rank: int) -> Tensor:
+            like = outputs[rank]
+            return inputs[rank] if rank == self._me else self._receive(rank, _reshaped(header, like), like)
+
+        return self._later(lambda: _fill(outputs, list(map(part_from, range(len(self._ranks))))), outputs)
+
+    def all_to_all_single(  # type: ignore[override, unused-ignore]
+        self, output: Tensor, tensor: Tensor, output_sizes: Any, input_sizes: Any, opts: Any = None
+    ) -> _Work:
+        def parts(whole: Tensor, sizes: Any) -> Sequence[Tensor]:
+            return whole.split(list(sizes)) if sizes else whole.tensor_split(len(self._ranks))
+
+        return self.alltoall(parts(output, output_sizes), parts(tensor, input_sizes))
+
+    alltoall_base = all_to_all_single  # type: ignore[assignment, unused-ignore]
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
+        return self._all_of([self.allreduce([tensor], opts) for tensor in tensors], tensors)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
+        return self._all_of([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)], outputs)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override, unused-ignore]
+        pairs = zip(outputs, inputs, strict=True)
+        return self._all_of([self.reduce_scatter_single(output, tensor, opts) for output, tensor in pairs], outputs)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment, unused-ignore]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment, unused-ignore]
+
+    def recv_anysource(self, *_: Any, **__: Any) -> Any:
+        raise PotluckError("a pool has no recv without a source. Pass src=.")
+
+    def _all_of(self, works: list[_Work], results: Sequence[Tensor]) -> _Work:
+        return self._later(lambda: [work.wait() for work in works], results)
 
     def _header(self, operation: str, tensor: Tensor, tag: int | None = None) -> Header:
         self._issued += tag is None

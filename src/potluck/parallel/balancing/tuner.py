@@ -59,6 +59,10 @@ class AutoTuner:
         """For a divided model: sync is exact, and no device can be spared or given more."""
         self.method, self._is_choosing, self._balancer = DEFAULT_SYNC, False, None
 
+    def fix_shares(self) -> None:
+        """For a loop in which each rank makes its own batch."""
+        self._balancer = None
+
     def link(self, largest: int) -> LinkSpeed:
         """Measured at the first call, which all ranks must make together."""
         if self._link is None:

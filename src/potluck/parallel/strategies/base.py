@@ -68,6 +68,14 @@ class Strategy:
         """Whether this parameter or buffer is one that each rank has only a part of, or none."""
         return False
 
+    def has_copies(self, tensor: Tensor) -> bool:
+        """Whether this rank holds values of it that some other rank should hold too."""
+        return True
+
+    def part_number(self, tensor: Tensor) -> int:
+        """Ranks for which this is equal hold the same part of the tensor."""
+        return 0
+
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         """Have an optimizer follow its parameters to where they are now."""
         placement.move_state(optimizer)
@@ -119,6 +127,15 @@ class Strategy:
             total.add_(gradients[key].cpu())
         self.comm.all_reduce(total).wait()
         return total
+
+    def whole_gradient(self, parameter: Tensor) -> Tensor:
+        """Its final gradient, which some rank has. Call it on all ranks."""
+        assert parameter.grad is not None
+        return parameter.grad
+
+    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+        """The reverse: this rank's part of a final gradient."""
+        return whole.to(parameter, copy=True)
 
     def local_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
         """The reverse: what this rank must hold for the ranks' sum to be `whole`."""

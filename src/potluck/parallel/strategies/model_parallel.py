@@ -22,6 +22,12 @@ from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 from potluck.utils.plain_model import plain_key, plain_state
 
+COPY_BEFORE_PREPARE = "For an average of the weights, copy the model before run.prepare, and prepare both."
+PARTIAL_GRADIENT = (
+    "the script reads a gradient or a weight that is partial: each device holds only its part of the model. For the "
+    "whole gradient's norm use run.clip_grad_norm_, with a max_norm of inf if need be; for weights, run.state_dict."
+)
+
 
 class ModelParallelStrategy(Strategy):
     is_model_parallel = True
@@ -60,6 +66,14 @@ class ModelParallelStrategy(Strategy):
     def used(self, parameter: Tensor) -> bool:
         """Whether this rank's losses reached the parameter since this was last asked."""
         return parameter.grad is not None
+
+    def has_copies(self, tensor: Tensor) -> bool:
+        if not self.divides(tensor):
+            return True
+        return self.replica_group.size > 1 and self.local_part(tensor, _shape_of(tensor)) is not None
+
+    def part_number(self, tensor: Tensor) -> int:
+        return self.model_parallel_group.rank if self.divides(tensor) else 0
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
@@ -123,15 +137,21 @@ class ModelParallelStrategy(Strategy):
         self.replica_group.all_reduce(total).wait()
         return total
 
+    def whole_gradient(self, parameter: Tensor) -> Tensor:
+        if not self.divides(parameter):
+            return super().whole_gradient(parameter)
+        return self.gather_full(parameter, None if parameter.grad is None else self.local(parameter.grad).to_dense())
+
+    def own_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+        if not self.divides(parameter):
+            return super().own_gradient(parameter, whole)
+        piece = self.local_part(parameter, whole.to_dense())
+        return None if piece is None else self.as_parameter_like(parameter, piece.to(parameter.dtype, copy=True))
+
     def local_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
         if not self.divides(parameter):
             return super().local_gradient(parameter, whole)
-        piece = self.local_part(parameter, whole.to_dense())
-        return (
-            None
-            if piece is None or self.replica_group.rank
-            else self.as_parameter_like(parameter, piece.to(parameter.dtype))
-        )
+        return None if self.replica_group.rank else self.own_gradient(parameter, whole)
 
 
 class ModelParallelSync(SyncMethod):

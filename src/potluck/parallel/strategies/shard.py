@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from potluck.distributed import p2p
 from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
+from potluck.parallel.strategies import shard_misuse
 from potluck.parallel.strategies.base import PrepareOptions
 from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
 from potluck.parallel.strategies.recast import recast_in_backward
@@ -54,7 +55,22 @@ class ShardStrategy(ModelParallelStrategy):
         replaced: dict[int, Tensor] = {}
         for name, module in shard_units(model).items():
             replaced |= self._shard(name, module, scalars, options.dtype)
+        shard_misuse.guard(model, self.notes)
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(self._take_own_rows)
         return replaced
+
+    def _take_own_rows(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """So that `load_state_dict` takes whole weights."""
+        for name, like in module.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
+            whole = state.get(name)
+            if (
+                self.divides(like)
+                and isinstance(whole, Tensor)
+                and not self.divides(whole)
+                and whole.shape == like.shape
+            ):
+                state[name] = self.as_parameter_like(like, self.local_part(like, whole.detach()))
 
     def _shard(
         self, name: str, module: Any, ignored: set[nn.Parameter], dtype: torch.dtype | None

@@ -8,8 +8,9 @@ from potluck.data.loader_pass import LoaderPass
 from potluck.distributed import launcher_client
 from potluck.distributed.stop_signal import Stopped, StopSignal
 from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError
+from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.checkpoint.step_callback import OWN_COUNTERS, StepCallback
 from potluck.training.step import StepEngine
-from potluck.training.step_callback import StepCallback
 from potluck.utils.log import say
 
 _LABEL = "a checkpoint"
@@ -21,20 +22,22 @@ class CheckpointCallback(StepCallback):
         checkpointer: Checkpointer,
         context: LoaderContext,
         engine: StepEngine,
+        states: StateRegistry,
         stop_signal: StopSignal,
         folder: str,
         every: int | None,
         is_joiner: bool,
     ) -> None:
         """On a joiner, Ctrl-C only takes that machine out of the pool."""
-        super().__init__(context, engine)
+        super().__init__(context, engine, states)
         self._checkpointer = checkpointer
         self._stop_signal = stop_signal
         self._folder = os.path.abspath(folder)
         self._every = every
         checkpointer.require_writable(self._folder)
         if path := checkpointer.load(self._folder, "potluck.Run()'s checkpoint", at_start=True):
-            context.notes.once(f"resuming from {path}: step {engine.step}, epoch {context.epoch_tracker.epoch}.")
+            where = f"step {engine.step}, epoch {context.epoch_tracker.epoch}"
+            context.notes.once(f"resuming from {path}: {where}. {OWN_COUNTERS}")
         self._saved_step = engine.step
         if not is_joiner and not stop_signal.listen(self._is_training, alone=context.comm.size == 1):
             context.notes.once("Ctrl-C will not save: only a Run that is made on the main thread can hear it.")

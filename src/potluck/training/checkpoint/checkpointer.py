@@ -16,6 +16,7 @@ from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint import encoding
 from potluck.training.checkpoint.broadcaster import StateBroadcaster
+from potluck.training.checkpoint.script_changes import ScriptChanges
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.checkpoint.store import CheckpointStore
 from potluck.training.step import StepEngine
@@ -44,6 +45,7 @@ class Checkpointer:
         engine: StepEngine,
         reducer: GradientReducer,
         states: StateRegistry,
+        changes: ScriptChanges,
         keep: int,
         broadcaster: StateBroadcaster,
     ) -> None:
@@ -52,6 +54,7 @@ class Checkpointer:
         self._engine = engine
         self._reducer = reducer
         self._states = states
+        self._changes = changes
         self._keep = keep
         self._broadcaster = broadcaster
         self._written: dict[str, float] = {}
@@ -67,18 +70,22 @@ class Checkpointer:
         with in_cpu_memory():
             self._reducer.flush(label, complete=True)
             for callback in self._context.loop_tracker.callbacks:
-                callback.on_save()
+                callback.on_save(label)
             started, stats = time.perf_counter(), self._comm.stats
             waited = stats.waited
             mine = random or randomness.capture_rank(self._context.device)
             all_values = [wire.decode(raw) for raw in self._comm.all_gather_bytes(label, wire.encode(mine))]
-            progress = self._engine.state_dict()
+            progress = self.progress()
             entries = self._states.state_dict() if self._reducer.strategy.is_model_parallel else None
             path = self._on_main(
                 label, lambda: self._write(folder, self.snapshot(all_values, progress, entries), keep), NotSavedError
             )
             stats.saving += time.perf_counter() - started - (stats.waited - waited)
             return str(path)
+
+    def progress(self) -> dict[str, Any]:
+        """The step's state. Collective within a step, or for a divided model."""
+        return self._engine.state_dict() | {"pending": self._changes.pending_gradients()}
 
     def snapshot(self, random: list[Any], progress: dict[str, Any], entries: dict[str, Any] | None = None) -> Snapshot:
         """Its tensors are the live ones. `random` holds each rank's generators; `entries`, what all ranks captured."""
@@ -113,6 +120,7 @@ class Checkpointer:
         self._reducer.flush(label, complete=True)
         self._states.load_state_dict(state, path)
         self._engine.load_state_dict(progress)
+        self._changes.loaded_gradients = progress.get("pending", {})
         self._context.epoch_tracker.seek(position, at_once=not at_start)
         if at_start:
             # So that an unseeded split, made between here and the loop, is the one that the first start made.

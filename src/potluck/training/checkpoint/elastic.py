@@ -28,8 +28,8 @@ from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError, Snapshot
 from potluck.training.checkpoint.state_registry import StateRegistry
+from potluck.training.checkpoint.step_callback import OWN_COUNTERS, StepCallback
 from potluck.training.step import StepEngine
-from potluck.training.step_callback import StepCallback
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
@@ -61,11 +61,10 @@ class ElasticCallback(StepCallback):
         stop_signal: StopSignal,
         checkpoint_dir: str | None,
     ) -> None:
-        super().__init__(context, engine)
+        super().__init__(context, engine, states)
         self._checkpointer = checkpointer
         self._comm = context.comm
         self._reducer = reducer
-        self._states = states
         self._stop_signal = stop_signal
         self._folder = os.path.abspath(checkpoint_dir or os.path.join(info.snapshot_dir or "", f"run{next(_RUNS)}"))
         self._keep = None if checkpoint_dir else 1
@@ -80,7 +79,7 @@ class ElasticCallback(StepCallback):
         self._has_just_waited = True
         self._restarts = RestartController(self._comm, stop_signal, self._write_latest)
         if info.generation and not checkpoint_dir and checkpointer.load(self._folder, "potluck.Run()'s state", True):
-            context.notes.once(f"going on from step {engine.step}, epoch {context.epoch_tracker.epoch}.")
+            context.notes.once(f"going on from step {engine.step}, epoch {context.epoch_tracker.epoch}. {OWN_COUNTERS}")
 
     def on_step_end(self, loop: LoaderPass) -> bool:
         can_resume = self._context.epoch_tracker.epochs is not None
@@ -153,7 +152,7 @@ class ElasticCallback(StepCallback):
     def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
         started, computed = time.monotonic(), time.thread_time()
         try:
-            live = self._checkpointer.snapshot([random], self._engine.state_dict())
+            live = self._checkpointer.snapshot([random], self._checkpointer.progress())
         except PotluckError as error:
             self._context.notes.once(f"{error} Until then, this pool cannot go on if its members change.")
             launcher_client.report(launcher_client.TRAINING)

@@ -42,6 +42,11 @@ class StateRegistry:
         self._offloads = bool(settings.offload_optimizer)
         self._objects: dict[str, Any] = {}
         self._first_rates: dict[str, list[float]] = {}
+        #: The optimizers that have stepped since the latest backward that any has, and those whose steps are seen.
+        self._updated: set[int] = set()
+        self._hooked: list[Optimizer] = []
+        #: By optimizer: how many of its groups have their loaded state. The others are yet to be added.
+        self._groups_loaded: dict[str, int] = {}
         #: A loaded checkpoint's entries, kept until training begins for objects that are prepared later.
         self._loaded: dict[str, dict[str, Any]] | None = None
         self._source = ""
@@ -49,6 +54,17 @@ class StateRegistry:
     @property
     def optimizers(self) -> list[Optimizer]:
         return [item for item in self._objects.values() if isinstance(item, Optimizer)]
+
+    @property
+    def is_update_pending(self) -> bool:
+        """No optimizer has stepped since the latest backward, as when a script accumulates by hand."""
+        return self.awaits_update and bool(self._hooked)
+
+    @property
+    def pending_optimizers(self) -> list[Optimizer]:
+        """Those that have not stepped since the latest backward."""
+        is_idle = not self.awaits_update and not self._updated
+        return [each for each in self._hooked if not is_idle and (self.awaits_update or id(each) not in self._updated)]
 
     def add(self, item: Any) -> None:
         if not hasattr(item, "state_dict") or any(item is known for known in self._objects.values()):
@@ -60,6 +76,7 @@ class StateRegistry:
             # Wrappers that skip Optimizer.__init__ take no hooks.
             with contextlib.suppress(AttributeError):
                 item.register_step_post_hook(self._note_update)
+                self._hooked.append(item)
             self._first_rates[name] = [
                 float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups
             ]
@@ -74,6 +91,7 @@ class StateRegistry:
 
     def forget(self) -> None:
         self._objects.clear()
+        self._hooked.clear()
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         """For a divided model, call it on all ranks."""
@@ -104,7 +122,27 @@ class StateRegistry:
         self._loaded, self.is_fresh = None, False
         self._broadcaster.forget()
 
-    def _note_update(self, *_: Any) -> None:
+    def restore_groups(self, counts: list[int]) -> None:
+        """Collective. Give each optimizer that many groups, as `add_param_group` had, with their loaded state."""
+        for number, count in enumerate(counts):
+            name, parameters = f"optimizer {number}", self._reducer.registry.parameters
+            if self._loaded is None or self._groups_loaded.get(name, count) >= count:
+                continue
+            optimizer, entry = self._objects[name], self._loaded[name]
+            for keys in entry["group_keys"][len(optimizer.param_groups) : count]:
+                if any(key is None or key >= len(parameters) for key in keys):
+                    raise PotluckError(
+                        f"{self._source} has a parameter group that was added in training, with weights that are in no "
+                        "prepared model yet. Build those layers before run.prepare, and freeze them until they train."
+                    )
+                optimizer.add_param_group({"params": [parameters[key] for key in keys]})
+            self._require_fit([name], self._loaded)
+            self._load_optimizer(name, entry["state"], kept=self._groups_loaded[name])
+
+    def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.awaits_update:
+            self._updated.clear()
+        self._updated.add(id(optimizer))
         self.awaits_update = False
         self.updates += 1
 
@@ -114,7 +152,14 @@ class StateRegistry:
             state = strategy.weights(item, copy=False)
         else:
             state = strategy.optimizer_state(item) if isinstance(item, Optimizer) else item.state_dict()
-        return {"class": type(item).__name__, "state": state, "first_rates": self._first_rates.get(name)}
+        entry: dict[str, Any] = {
+            "class": type(item).__name__,
+            "state": state,
+            "first_rates": self._first_rates.get(name),
+        }
+        if isinstance(item, Optimizer) and len(item.param_groups) > len(self._first_rates[name]):
+            entry["group_keys"] = [list(map(self._reducer.registry.key_of, g["params"])) for g in item.param_groups]
+        return entry
 
     def _require_fit(self, names: list[str], entries: dict[str, dict[str, Any]]) -> None:
         for name in names:
@@ -130,13 +175,13 @@ class StateRegistry:
         elif isinstance(item, nn.Module):
             self._load_model(item, entry.pop("state"))
         elif isinstance(item, Optimizer):
-            self._load_optimizer(item, entry["state"])
-            if entry["first_rates"] != self._first_rates[name]:
+            self._load_optimizer(name, entry["state"])
+            if any(saved != own for saved, own in zip(entry["first_rates"], self._first_rates[name], strict=False)):
                 self._notes.once(
                     f"the learning rate goes on from {self._source}, which began with {entry['first_rates']}, not "
                     f"{self._first_rates[name]}. To change it, set it in optimizer.param_groups after run.prepare."
                 )
-                self._first_rates[name] = entry["first_rates"]
+            self._first_rates[name] = entry["first_rates"]
         else:
             item.load_state_dict(entry["state"])
 
@@ -147,13 +192,18 @@ class StateRegistry:
                 saved = self._broadcaster.complete(saved, strategy.weights(model, copy=False))
             strategy.load_weights(model, saved, self._broadcaster.fetch)
 
-    def _load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        strategy, groups, parameters = self._reducer.strategy, [], dict[int, Tensor]()
-        for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            groups.append({**theirs, **{key: group[key] for key in _IMPLEMENTATION if key in group}})
+    def _load_optimizer(self, name: str, saved: dict[str, Any], kept: int = 0) -> None:
+        """As many groups as it has. The first `kept` keep their settings, which the script may have changed."""
+        optimizer, strategy, groups, parameters = self._objects[name], self._reducer.strategy, [], dict[int, Tensor]()
+        self._groups_loaded[name] = len(optimizer.param_groups)
+        for number, (group, theirs) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=False)):
+            own = group.keys() - {"params"} if number < kept else group.keys() & _IMPLEMENTATION
+            groups.append({**theirs, **{key: group[key] for key in own}})
             parameters.update(zip(theirs["params"], group["params"], strict=True))
         states = {}
         for number, state in saved["state"].items():
+            if number not in parameters and isinstance(number, int):
+                continue
             if number in parameters and isinstance(state, dict):
                 whole = {key: self._broadcaster.fetch(part) for key, part in state.items()}
                 with in_cpu_memory():
@@ -191,6 +241,7 @@ def _misfit(item: Any, entry: dict[str, Any], strategy: Strategy) -> str | None:
         here, there = (
             [len(g["params"]) for g in groups] for groups in (item.param_groups, entry["state"]["param_groups"])
         )
-        if here != there:
-            return f"its groups have {there} parameters there and {here} here"
+        # Groups that were added in training are added again.
+        if here != (there[: max(len(here), len(entry["first_rates"]))] if "group_keys" in entry else there):
+            return f"its parameter groups have {there} parameters there and {here} here"
     return None

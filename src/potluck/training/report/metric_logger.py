@@ -134,5 +134,5 @@ class MetricLogger(Callback):
         if finished:
             self.flush()
 
-    def on_save(self) -> None:
+    def on_save(self, label: str) -> None:
         self.flush()

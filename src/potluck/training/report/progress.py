@@ -24,8 +24,17 @@ def as_clock(seconds: float) -> str:
 
 
 class ProgressBar(Callback):
-    def __init__(self, epoch_tracker: EpochTracker, engine: StepEngine, machines: Callable[[], str] | None) -> None:
+    def __init__(
+        self,
+        epoch_tracker: EpochTracker,
+        engine: StepEngine,
+        machines: Callable[[], str] | None,
+        planned_steps: Callable[[], int | None],
+        accumulate: int,
+    ) -> None:
         """`machines` gives a table to show under the bar."""
+        self._planned_steps = planned_steps
+        self._accumulate = accumulate
         self._machines = machines
         self._epoch_tracker = epoch_tracker
         self._engine = engine
@@ -73,7 +82,11 @@ class ProgressBar(Callback):
         parts = [f"step {self._engine.step}", f"{samples / max(seconds, 1e-9):,.1f} samples/s"]
         if self._epoch_tracker.epochs is not None:
             parts.insert(0, f"epoch {epoch + 1}/{epochs}")
-        if loop.length:
+        if (planned := self._planned_steps()) is not None:
+            done = min(1.0, self._engine.step / max(planned, 1))
+            left = (planned - self._engine.step) * self._accumulate * seconds / max(batches, 1)
+            parts = [f"[{'#' * int(done * _WIDTH):-<{_WIDTH}}] {done:4.0%}", *parts[-2:], f"{as_clock(left)} left"]
+        elif loop.length:
             done = min(1.0, (epoch + loop.batches / loop.length) / epochs)
             left = (1 - done) * epochs * loop.length * seconds / max(batches, 1)
             parts.insert(0, f"[{'#' * int(done * _WIDTH):-<{_WIDTH}}] {done:4.0%}")

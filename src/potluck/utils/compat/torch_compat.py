@@ -160,6 +160,12 @@ def has_persistent_workers(loader: DataLoader[Any]) -> bool:
     return loader._iterator is not None
 
 
+def keeps_own_iterator(loader: DataLoader[Any]) -> bool:
+    """Apart from the one that torch keeps for persistent workers."""
+    held = (value for name, value in vars(loader).items() if name != "_iterator")
+    return any(isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter) for value in held)
+
+
 def forget_workers(loader: DataLoader[Any]) -> None:
     """For a copy of a loader, which must not share the original's."""
     loader._iterator = None

@@ -21,13 +21,11 @@ from potluck.parallel.strategies.split.transfer import BackwardGate, Route, Stag
 from potluck.utils import tree, wire
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
-from potluck.utils.placeholder import PlaceholderTensor, name_of, needs_no_values
+from potluck.utils.placeholder import PlaceholderTensor, is_in_place, name_of, needs_no_values
 from potluck.utils.tensor_bytes import dtype_name, dtype_named
 
 #: A result this wide, such as a vocabulary's logits, stays where it is even after the model has returned it.
 _WIDE = 4096
-_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or"))}
-
 _leaves = functools.partial(tree.leaves, whole=(Tensor,))
 _map_leaves = functools.partial(tree.map_leaves, whole=(Tensor,))
 
@@ -108,9 +106,8 @@ class Router:
                 )
             if not placed or self._is_computing:
                 return function(*args, **kwargs)
-            name = name_of(function)
-            is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs
-            home = self._home_of(kwargs.get("out", args[0]) if is_in_place else max(placed, key=Tensor.numel))
+            writes = is_in_place(name_of(function)) or "out" in kwargs
+            home = self._home_of(kwargs.get("out", args[0]) if writes else max(placed, key=Tensor.numel))
             if home is None:
                 # It writes into a tensor that every rank has.
                 args, kwargs = _map_leaves(self._to_all, (args, kwargs))

@@ -14,7 +14,7 @@ from potluck.distributed import p2p
 from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
 from potluck.parallel.strategies.base import PrepareOptions
-from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
+from potluck.parallel.strategies.model_parallel import COPY_BEFORE_PREPARE, ModelParallelStrategy
 from potluck.parallel.strategies.split import stages
 from potluck.parallel.strategies.split.remote_parameter import make_remote
 from potluck.parallel.strategies.split.router import Router
@@ -50,10 +50,17 @@ class SplitStrategy(ModelParallelStrategy):
         #: Every rank has each buffer, but only its unit's rank keeps it up to date.
         self._buffer_homes = WeakIdKeyDictionary()
         self._is_reading = False
+        #: For each model so far: its weights' shapes, and their homes.
+        self._layouts: list[tuple[list[torch.Size], list[int]]] = []
 
     def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
-        devices = self._choose_devices(model, options)
-        cut = stages.partition_model(model, options.placement or ())
+        cut, shapes = stages.partition_model(model, options.placement or ()), [p.shape for p in model.parameters()]
+        twin = next((homes for theirs, homes in self._layouts if theirs == shapes), None)
+        devices = self._choose_devices(model, options, says=twin is None or options.placement is not None)
+        if twin is not None and options.placement is None:
+            # A copy lies where its original does, so that an average of the two needs no other rank.
+            homes = dict(zip(map(id, model.parameters()), twin, strict=True))
+            devices |= {name: homes[id(p)] for name, unit in cut.units.items() for p in stages.parameters_of(unit)}
         placement.move_buffers(model, self.device, options.dtype)
         memory.count_as_on_device(model.buffers())
         for name, unit in cut.units.items():
@@ -63,7 +70,7 @@ class SplitStrategy(ModelParallelStrategy):
                     placement.move_parameters([parameter], self.device, options.dtype)
                     memory.count_as_on_device([parameter])
                 else:
-                    make_remote(parameter, f"{name} is on device {home}", self.device, options.dtype)
+                    make_remote(parameter, f"{name} is on device {home}", self.device, options.dtype, self.notes)
                 self._router.homes[id(parameter)] = home
             if isinstance(unit, nn.Module):
                 _Routed(unit, self._router, home)
@@ -73,9 +80,10 @@ class SplitStrategy(ModelParallelStrategy):
             _Routed(module, self._router, None)
         for module in cut.containers:
             _EntryPoint(module, self._router)
+        self._layouts.append((shapes, [self._router.homes.get(id(p), 0) for p in model.parameters()]))
         return {}
 
-    def _choose_devices(self, model: nn.Module, options: PrepareOptions) -> dict[str, int]:
+    def _choose_devices(self, model: nn.Module, options: PrepareOptions, says: bool) -> dict[str, int]:
         if options.placement is not None:
             devices, notes = stages.by_hand(model, options.placement, self.model_parallel_group.size)
             if any(theirs != devices for theirs in self.comm.all_gather_json("run.prepare's placement", devices)):
@@ -87,6 +95,8 @@ class SplitStrategy(ModelParallelStrategy):
                 model, self._capacities, activations, options.dtype.itemsize if options.dtype else 0
             )
             notes = []
+        if not says:
+            return devices
         runs = [(device, list(names)) for device, names in itertools.groupby(devices, devices.__getitem__)]
         spans = (f"{' to '.join(dict.fromkeys([names[0], names[-1]]))} on device {device}" for device, names in runs)
         for note in [*notes, f"split: {'; '.join(spans)}. The devices take turns, so this adds memory, not speed."]:
@@ -182,7 +192,9 @@ class _RefusesStateDict:
         self._strategy = strategy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise PotluckError("a split model cannot be copied or pickled. Copy it before run.prepare, or use run.save.")
+        raise PotluckError(
+            f"a split model cannot be copied or pickled. Save run.state_dict(model). {COPY_BEFORE_PREPARE}"
+        )
 
     def __call__(self, *_: Any) -> None:
         if not self._strategy._is_reading:
