@@ -1,6 +1,7 @@
 """Uses of Lightning, as functions of a maker of strategies. All run in float64."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -160,6 +161,29 @@ def through_churn(strategy):
     return outcome(first)[0], outcome(trainer)[0]
 
 
+def interrupted(strategy):
+    """In the middle of an epoch, at its last batch, and at the last of all."""
+
+    class Press(lightning.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step + 1 in (2, 5, 10) and trainer.is_global_zero:
+                signal.raise_signal(signal.SIGINT)
+
+    path, stops = None, []
+    while True:
+        presses = [] if strategy() == "auto" else [Press()]
+        trainer = trainer_with(strategy, limit_val_batches=0, callbacks=presses, default_root_dir="stopped")
+        try:
+            trainer.fit(Net().double(), batches(29, 6, shuffle=True), ckpt_path=path)
+            break
+        except SystemExit as stop:
+            assert stop.code == 130
+            path = "stopped/interrupted.ckpt"
+            stops.append(trainer.global_step)
+    assert stops == ([2, 5, 10] if presses else [])
+    return outcome(trainer)[0]
+
+
 def learning(strategy, sync):
     trainer = trainer_with(lambda: strategy(sync=sync), max_epochs=8, precision="32-true")
     x = samples(61).tensors[0]
@@ -181,7 +205,11 @@ LIKE_ONE_PROCESS = [
 def main(task):
     from potluck.lightning import PotluckStrategy
 
-    functions = {"churn": [through_churn], "pool": LIKE_ONE_PROCESS, "even": [a_loss_over_the_gathered_batch]}[task]
+    functions = {
+        "churn": [through_churn],
+        "pool": LIKE_ONE_PROCESS,
+        "even": [a_loss_over_the_gathered_batch, interrupted],
+    }[task]
     results = {function.__name__: function(lambda: PotluckStrategy(sync="exact")) for function in functions}
     if task == "pool":
         results |= {sync: learning(PotluckStrategy, sync) for sync in ("compressed", "local")}

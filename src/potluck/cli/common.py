@@ -30,6 +30,7 @@ CheckpointDir = Annotated[str | None, typer.Option(metavar="DIR", help="Save her
 CheckpointEvery = Annotated[int | None, typer.Option(metavar="K", help="Save every K steps. Default: every epoch.")]
 LogTo = Annotated[str | None, typer.Option(metavar="T", help="For run.log: FILE.jsonl, tensorboard, wandb or mlflow.")]
 Progress = Annotated[bool | None, typer.Option(help="Show a progress bar and a closing table.", show_default=False)]
+StockTrainer = Annotated[bool | None, typer.Option(help="Leave a Trainer on Accelerate.", show_default=False)]
 Memory = Annotated[str | None, typer.Option(metavar="2GiB", help="Cap the devices' memory; 4GiB,2GiB gives one each.")]
 Speeds = Annotated[str | None, typer.Option(metavar="1,0.3", help="Slow each device to this part of its speed.")]
 Verbose = Annotated[

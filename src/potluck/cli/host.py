@@ -37,6 +37,7 @@ def host(
     checkpoint_every: common.CheckpointEvery = None,
     log_to: common.LogTo = None,
     progress: common.Progress = None,
+    stock_trainer: common.StockTrainer = None,
     memory: common.Memory = None,
     speeds: common.Speeds = None,
     verbose: common.Verbose = False,

@@ -37,6 +37,7 @@ def launch(
     checkpoint_every: common.CheckpointEvery = None,
     log_to: common.LogTo = None,
     progress: common.Progress = None,
+    stock_trainer: common.StockTrainer = None,
     memory: common.Memory = None,
     speeds: common.Speeds = None,
     link: Annotated[str | None, typer.Option(metavar="20mbit,80ms", help="Join the devices as a slow pool.")] = None,

@@ -43,6 +43,7 @@ class Settings:
     checkpoint_keep: int | None = None
     log_to: list[str] | None = None
     progress: bool | None = None
+    stock_trainer: bool | None = None
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:
@@ -186,6 +187,7 @@ SETTINGS = {
         ["stdout", "log.jsonl"],
     ),
     "progress": Setting(_switch, "A progress bar and a closing table.", "on under a launcher", False),
+    "stock_trainer": Setting(_switch, "Leave Hugging Face's Trainer on Accelerate.", "false", True),
     "memory": Setting(_memory, "A cap on each device's memory, to rehearse a smaller card.", "none", "4GiB"),
     "speeds": Setting(
         positive_numbers, "Each device's part of its real speed, to rehearse slower ones.", "full speed", [1, 0.3]

@@ -18,6 +18,10 @@ class Stopped(SystemExit):
         self.message = message
 
 
+class Interrupted(KeyboardInterrupt):
+    """`Stopped`, for scripts that expect Ctrl-C to raise what it usually does."""
+
+
 class StopSignal:
     """This rank's wish to stop or restart, and what all ranks know of. Each step's header joins the two."""
 

@@ -1,6 +1,7 @@
 """A run's parts, for a training loop that another library owns."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from potluck.config.process_info import CHECK_VARIABLE
 from potluck.config.settings import Settings
 from potluck.distributed import launcher_client
 from potluck.hardware import placement
@@ -29,18 +31,21 @@ class LibraryProfile:
     follows_speed: bool = True
     #: It shows only its weights. So sync is local, and the device and the precision are its own affair.
     shows_gradients: bool = True
+    can_be_checked: bool = False
 
 
 class IntegrationRuntime(Runtime):
     """A `Runtime` without Potluck's own step and checkpoints. Settings that the library handles get a note."""
 
     def __init__(self, library: LibraryProfile, asked: Mapping[str, Any], cpu: bool = False) -> None:
-        refuse_a_check()
+        if not library.can_be_checked:
+            refuse_a_check()
+        imposed = {"precision": "fp32", "sync": "exact"} if CHECK_VARIABLE in os.environ else {}
         self._library, self._has_begun = library, False
         info = this_process_info(cpu or not library.shows_gradients)
         if info.shares is None and not library.follows_speed:
             info = dataclasses.replace(info, shares=[1.0] * info.world_size)
-        super().__init__(asked, {}, info if library.shows_gradients else dataclasses.replace(info, memory=None))
+        super().__init__(asked, imposed, info if library.shows_gradients else dataclasses.replace(info, memory=None))
         if self.device.type == "xla":
             raise SettingError(f"{library.name} does not run on TPUs. Use potluck.Run there, or pass --cpu.")
         self.ddp = DDPStyleBackward(self)

@@ -14,7 +14,10 @@ class AfterImport:
         self._name = name
         self._then = then
         self._is_looking = False
-        sys.meta_path.insert(0, self)
+        if name in sys.modules:
+            pkgutil.resolve_name(then)(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._is_looking:

@@ -107,6 +107,9 @@ def plan_job(
     if ranks > MOST_RANKS:
         raise SettingError(f"{ranks} ranks are too many for one machine: each is a process. Use {MOST_RANKS} at most.")
     asked = stored | given
+    if "stock_trainer" in asked:
+        # All machines need it before they connect, so it travels as a flag does.
+        given["stock_trainer"] = asked["stock_trainer"]
     speeds, memory = asked.get("speeds"), asked.get("memory")
     memory = [memory] * ranks if isinstance(memory, int) else memory
     for flag, values in (("--speeds", speeds), ("--memory", memory)):

@@ -11,8 +11,9 @@ import time
 import traceback
 from types import ModuleType
 
+from potluck.config.process_info import find_process_info
 from potluck.distributed import launcher_client
-from potluck.distributed.stop_signal import Stopped
+from potluck.distributed.stop_signal import Interrupted, Stopped
 from potluck.launcher.after_import import AfterImport
 from potluck.utils import log
 from potluck.utils.compat import python_compat
@@ -34,8 +35,11 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     del sys.argv[0]
     _take_ctrl_c_once()
-    AfterImport("accelerate.state", "potluck.integrations.accelerate.stock:patch_state")
     try:
+        AfterImport("accelerate.state", "potluck.integrations.accelerate.stock:patch_state")
+        AfterImport("transformers.trainer", "potluck.integrations.transformers.step_in:patch_trainer")
+        if find_process_info().pool_port is not None:
+            AfterImport("torch", "potluck.integrations.torchrun:patch_torch")
         if prologue := os.environ.pop(PROLOGUE, None):
             pkgutil.resolve_name(prologue)()
         try:
@@ -89,7 +93,11 @@ def _run_module() -> None:
 def _describe(error: BaseException) -> tuple[str, str, int]:
     rank = f"rank {os.environ['RANK']}"
     if isinstance(error, KeyboardInterrupt):
-        return launcher_client.STOPPED, "interrupted.", 128 + signal.SIGINT
+        return (
+            launcher_client.STOPPED,
+            str(error) if isinstance(error, Interrupted) else "interrupted.",
+            128 + signal.SIGINT,
+        )
     if isinstance(error, Stopped):
         return launcher_client.STOPPED, error.message, error.args[0]
     if isinstance(error, SystemExit):

@@ -72,7 +72,7 @@ class Runtime:
         debug(f"runs {resolved.precision} on {device}, with sync {resolved.sync}")
         self._share_generators()
 
-        is_joiner = bool(info.machine) and info.rank != info.local_rank
+        self.is_joiner = is_joiner = bool(info.machine) and info.rank != info.local_rank
         self.stop_signal = stop_signal = StopSignal()
         self.loop_tracker, main = LoopTracker(), resolved.main
         self.epoch_tracker = EpochTracker(self.loop_tracker, comm, device, notes)

@@ -43,6 +43,11 @@ finally:
 """
 BACKWARD = "run.backward(cross_entropy(out.flatten(0, 1), y.flatten()), count=(y >= 0).sum())"
 CONTRASTIVE = "run.backward(cross_entropy(normalize(out[:, 0]) @ normalize(out[:, 1]).T, torch.arange(len(x))))"
+TWO_LOADERS = {
+    "try:": "other = run.prepare(torch.utils.data.DataLoader(text, 5))\ntry:",
+    "for x, y in loader": "for (x, y), z in zip(loader, other)",
+    BACKWARD: "run.backward(out.square().mean() + model(z).mean())",
+}
 
 
 def check(shell, source, *options):
@@ -67,6 +72,8 @@ def test_dropout_and_augmentation_are_no_alarm_and_nothing_is_saved(shell):
         ),
         ({"np.random.seed(0)": ""}, "batches at step 1", "unseeded data"),
         ({BACKWARD: "run.backward(out.square().sum())"}, "loss at step 1", "a sum over samples"),
+        ({"nn.Embedding(20, 16)": "nn.Embedding(20, 16, max_norm=1)"}, "at step 1", "With max_norm"),
+        (TWO_LOADERS, "loss at step 1", "two loaders feed one loss"),
         ({"lr=0.01": "lr=0.01 * run.world_size"}, "weights at step 1", "depends on run.world_size"),
     ],
 )
@@ -78,6 +85,35 @@ def test_a_planted_mistake_is_found(shell, changes, where, cause):
     difference, likely = check(shell, source).fails().out.splitlines()
     assert where in difference
     assert cause in likely
+
+
+def test_the_gather_that_it_advises_passes(shell):
+    gathered = "out = run.gather(out); x = run.gather(x); " + CONTRASTIVE
+    source = SOUND.replace(BACKWARD, gathered).replace("for x, y in loader", "for x, y in run.steps(4, loader)")
+    assert check(shell, source.replace("run.epochs(2)", "[0]")).succeeds().out.startswith("OK: 4 step(s)")
+
+
+TRAINER = """
+import torch, transformers
+from scenarios.with_trainer import classifier, labelled
+
+class Own(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        labels = inputs.pop("labels")
+        return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+
+args = transformers.TrainingArguments("out", per_device_train_batch_size=6, save_steps=1, learning_rate=0.01)
+Own(classifier(), args, train_dataset=labelled(20)).train()
+"""
+
+
+@pytest.mark.preloads("transformers")
+def test_a_trainer_script_is_checked(shell):
+    assert check(shell, TRAINER).succeeds().out.startswith("OK: 5 step(s)")
+    assert not os.listdir("out")
+    weighted = TRAINER.replace("logits, labels)", "logits, labels, torch.tensor([1.0, 3.0, 9.0]))")
+    difference, likely = check(shell, weighted).fails().out.splitlines()
+    assert "gradients at step" in difference and "class weights" in likely
 
 
 def test_a_script_that_cannot_be_checked_is_explained(shell):

@@ -51,9 +51,10 @@ def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, scenarios)
     assert_like_one_process(scenarios.through_churn, torch.load("rank0.pt"), torch.load("second/rank1.pt"))
 
 
-def test_all_gather_carries_gradients(shell, scenarios):
+def test_all_gather_carries_gradients_and_ctrl_c_saves(shell, scenarios):
     shell.potluck("launch", "--cpu", "--virtual", 2, "--shares", "1,1", SCRIPT, "even").succeeds()
     assert_like_one_process(scenarios.a_loss_over_the_gathered_batch, torch.load("rank0.pt"), torch.load("rank1.pt"))
+    assert_like_one_process(scenarios.interrupted, torch.load("rank0.pt"), torch.load("rank1.pt"))
 
 
 def test_lightning_takes_the_strategy_on_a_mac(scenarios, monkeypatch):

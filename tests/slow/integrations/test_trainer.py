@@ -18,7 +18,7 @@ def assert_like_one_process(function, *results, name=None):
 @pytest.mark.versions
 def test_virtual_devices_give_one_processs_result(shell):
     workers = shell.elsewhere("workers")
-    launched = workers.potluck("launch", "--cpu", "--virtual", 2, SCRIPT, "virtual").succeeds()
+    launched = workers.potluck("launch", "--cpu", "--virtual", 2, "--stock-trainer", SCRIPT, "virtual").succeeds()
     ranks = [torch.load(f"workers/rank{rank}.pt") for rank in range(2)]
     assert_like_one_process(with_trainer.even_batches, *ranks, name="unchanged")
     for function in with_trainer.LIKE_ONE_PROCESS:
@@ -30,7 +30,8 @@ def test_virtual_devices_give_one_processs_result(shell):
 
 
 def test_a_pool_with_unequal_shares_and_no_shared_disk(shell):
-    host, invite = shell.elsewhere("host").host("--relay", shell.relay(), "--shares", "3,1", SCRIPT, "pool")
+    options = "--relay", shell.relay(), "--shares", "3,1", "--stock-trainer"
+    host, invite = shell.elsewhere("host").host(*options, SCRIPT, "pool")
     shell.elsewhere("guest").join(invite, SCRIPT, "pool").succeeds()
     host.succeeds()
     ranks = torch.load("host/rank0.pt"), torch.load("guest/rank1.pt")

@@ -108,3 +108,21 @@ def test_a_pool_saves_when_its_host_is_stopped_and_needs_no_shared_disk(shell):
     assert steps_in(*runs) == plain_steps()
     assert not (elsewhere / "saved").exists()
     assert_weights_are_plains()
+
+
+@posix_only
+def test_ctrl_c_in_a_loop_over_a_stream_ends_cleanly(shell):
+    source = """
+        import signal, torch, potluck
+        run, model = potluck.Run(checkpoint_dir="saved"), torch.nn.Linear(2, 1)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for batch in run.steps(9, lambda: torch.randn(4, 2)):
+            run.backward(model(batch).mean())
+            optimizer.step()
+            if run.step == 2:
+                signal.raise_signal(signal.SIGINT)
+    """
+    # A fork of a server skips the interpreter's own ending.
+    process = shell.starts_fresh().potluck("launch", "--cpu", shell.script(source)).fails()
+    assert process.popen.returncode == 130
+    assert [line.startswith("potluck: stopped on request") for line in process.err.splitlines()] == [True]

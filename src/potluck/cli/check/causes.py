@@ -1,6 +1,6 @@
 """From the numbers of a step that differs to its likely cause."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,7 @@ OTHER_UPDATE = (
     "the update differs though the gradients agree: a learning rate or schedule that depends on run.world_size or "
     "run.rank, or weights changed by hand from one share. The batch is global, so keep the one-device settings."
 )
-_RANDOM_DRAWS = (
+RANDOM_DRAWS = (
     "random numbers drawn in the loop or the collate function (noise, masks, mixup). Each device draws its own, which "
     "is sound but cannot be compared. Turn them off to check the rest."
 )
@@ -32,7 +32,11 @@ _WRONG_COUNT = (
 )
 _INTERACTION = (
     "a sample's loss depends on the other samples in its batch, as with in-batch negatives or batch statistics, and "
-    "each device sees only its share. Use a loss that is a mean of separate samples, or accept fewer negatives."
+    "each device sees only its share. Compute the loss from run.gather's result, which keeps the gradients."
+)
+TRAINERS_LOSS = (
+    "the loss is not a mean over the batch's samples or labels: it is a sum, it has class weights, or it compares "
+    "samples. In compute_loss, add up a loss for each sample or label, and divide by num_items_in_batch."
 )
 
 
@@ -51,7 +55,7 @@ class Evidence:
 
 def cause_of(evidence: Evidence, tolerance: float) -> str:
     if evidence.draws_numbers:
-        return _RANDOM_DRAWS
+        return RANDOM_DRAWS
     losses = [loss for loss in evidence.share_losses if loss == loss]
     if len(losses) > 1 and is_close(sum(losses), evidence.loss, tolerance):
         return _SUM
@@ -67,6 +71,11 @@ def _is_mixture(evidence: Evidence) -> bool:
     shares, whole = torch.stack(evidence.share_sketches, 1).double().nan_to_num(), evidence.sketch.double()[:, None]
     weights = torch.linalg.lstsq(shares, whole, driver="gelsd").solution
     return bool((shares @ weights - whole).norm() <= 1e-3 * whole.norm())
+
+
+def tolerance_for(parameters: Iterable[Tensor]) -> float:
+    coarsest = max((torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()), default=0.0)
+    return min(max(1e-9, 400 * coarsest), 0.02)
 
 
 def is_close(one: float, other: float, tolerance: float) -> bool:

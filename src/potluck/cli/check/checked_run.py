@@ -4,28 +4,23 @@ On one device it records each step. On several, it compares each step with the r
 weights, so that rounding does not build up. It ends the script after the last step, or at the first difference.
 """
 
-import contextlib
-import json
-import os
-import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import potluck
 from potluck.cli.check import causes, determinism
-from potluck.cli.check.comparison import FINDINGS
-from potluck.config.process_info import CHECK_VARIABLE
+from potluck.cli.check.record import Record
 from potluck.data import fingerprint, randomness
 from potluck.data.callback import Callback
 from potluck.data.loader import PreparedLoader
 from potluck.data.loader_pass import LoaderPass
+from potluck.launcher.after_import import AfterImport
 from potluck.training.run import Run
 from potluck.utils import wire
-from potluck.utils.errors import PeerLostError
 
 _SKETCH_VALUES = 4096
 #: Adam magnifies rounding where a gradient is near zero, so weights are compared by a part of the whole update.
@@ -35,6 +30,7 @@ _UPDATE_TOLERANCE = 0.05
 def install() -> None:
     determinism.make_torch_deterministic()
     potluck.Run = CheckedRun  # type: ignore[misc]
+    AfterImport("potluck.integrations.transformers.trainer", "potluck.cli.check.checked_trainer:install")
 
 
 class CheckedRun(Run, Callback):
@@ -46,13 +42,11 @@ class CheckedRun(Run, Callback):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        folder, self._steps = json.loads(os.environ[CHECK_VARIABLE])
-        self._folder = Path(folder)
-        self._records = self.world_size == 1
+        self._record = Record(self._comm, self._runtime.notes)
         self._labels: dict[Tensor, str] = {}
         self._names: dict[Tensor, str] = {}
         self._loaders: dict[str, PreparedLoader] = {}
-        self._backwards = self._settled = self._steps_done = self._prepares = 0
+        self._settled = self._prepares = 0
         self._weights: dict[str, Tensor] = {}
         self._random_at_batch = b""
         self._tolerance = 1e-9
@@ -74,9 +68,13 @@ class CheckedRun(Run, Callback):
                 self._loaders[item._name] = item
                 determinism.seed_loading(item)
                 randomness.seed_all(self._prepares)
-        if self._backwards == self._settled:
-            self._take_weights(self._exchange(f"start-{self._prepares}", self._own_weights()) or {})
+        if self._record.backwards == self._settled:
+            self._take_weights(self._record.exchange(f"start-{self._prepares}", self._own_weights()) or {})
         return prepared
+
+    def steps(self, n: int, data: Any = None) -> Iterator[Any]:
+        randomness.seed_all(0)
+        return super().steps(n, self.prepare(data) if isinstance(data, DataLoader) else data)
 
     def save(self, dir: Any) -> None:
         self._comm.all_gather_bytes("run.save")
@@ -91,26 +89,26 @@ class CheckedRun(Run, Callback):
     def on_pass_end(self, loop: LoaderPass) -> None:
         # Before the code that follows an epoch, which is where scripts save.
         if loop.has_trained and loop.is_finished:
-            self._leave()
+            self._record.leave()
 
     def backward(self, loss: Tensor, count: Any = None, *, retain_graph: bool = False) -> None:
         loop = self._runtime.loop_tracker.latest()
-        if (loop is None or not loop.is_open) and self._steps_done >= self._steps:
-            self._leave()
+        if (loop is None or not loop.is_open) and self._record.is_complete:
+            self._record.leave()
         draws = loop is not None and self._random_at_batch != wire.encode(randomness.get_states())
         step = self.step
         sketch = self._backward_with_sketch(loss, count, retain_graph)
-        self._backwards += 1
-        self._steps_done += self.step - step
+        self._record.backwards += 1
+        self._record.steps += self.step - step
         gradients = {name: p.grad.detach().to_dense().cpu() for p, name in self._names.items() if p.grad is not None}
         samples, collate_draws = self._describe_batch(loop)
         mine = {"samples": samples, "loss": loss.item(), "sketch": sketch, "gradients": gradients}
-        one = self._exchange(f"backward-{self._backwards}", mine)
-        self._report()
-        if self._records:
+        one = self._record.exchange(f"backward-{self._record.backwards}", mine)
+        self._record.report()
+        if self._record.is_written:
             return
         if one is None:
-            self._leave()
+            self._record.leave()
         if loop is None and count is None:
             self._differ("batches", "the batch was not divided", causes.UNPREPARED_LOADER)
         same = len(samples) == len(one["samples"]) and all(map(fingerprint.agree, samples, one["samples"]))
@@ -156,7 +154,7 @@ class CheckedRun(Run, Callback):
 
     def _describe_batch(self, loop: LoaderPass | None) -> tuple[list[fingerprint.Digest], bool]:
         """The global batch's digests, and whether collating it draws random numbers."""
-        if loop is None or loop.share is None:
+        if loop is None or loop.share is None or loop.name not in self._loaders:
             return [], False
         loader, identity = self._loaders[loop.name], loop.share.identity
         if loader._is_stream:
@@ -175,11 +173,11 @@ class CheckedRun(Run, Callback):
 
     def _settle(self) -> None:
         """Compare the weights between two batches."""
-        if self._settled == self._backwards:
+        if self._settled == self._record.backwards:
             return
-        self._settled, mine = self._backwards, self._own_weights()
-        one = self._exchange(f"weights-{self._backwards}", mine)
-        if one is not None and not self._records:
+        self._settled, mine = self._record.backwards, self._own_weights()
+        one = self._record.exchange(f"weights-{self._record.backwards}", mine)
+        if one is not None and not self._record.is_written:
             errors = {name: float((mine[name] - one[name]).norm()) for name in one}
             update = sum(float((one[name] - self._weights.get(name, one[name])).norm()) ** 2 for name in one) ** 0.5
             rounding = 1e-3 * self._tolerance * sum(float(weight.norm()) ** 2 for weight in one.values()) ** 0.5
@@ -189,8 +187,8 @@ class CheckedRun(Run, Callback):
                 if name is not None:
                     self._differ("weights", f"{name} is furthest off, on rank {rank}", causes.OTHER_UPDATE)
             self._take_weights(one)
-        if self._steps_done >= self._steps:
-            self._leave()
+        if self._record.is_complete:
+            self._record.leave()
 
     def _name_parameters(self, models: list[nn.Module]) -> None:
         for model in models:
@@ -199,8 +197,7 @@ class CheckedRun(Run, Callback):
                 self._labels.setdefault(parameter, f"{name} (#{len(self._labels)})" if is_taken else name)
         parameters = self._runtime.reducer.registry.parameters
         self._names = {p: self._labels.get(p, f"parameter {key}") for key, p in enumerate(parameters)}
-        coarsest = max((torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point()), default=0.0)
-        self._tolerance = min(max(1e-9, 400 * coarsest), 0.02)
+        self._tolerance = causes.tolerance_for(parameters)
 
     def _own_weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach().to("cpu", copy=True) for parameter, name in self._names.items()}
@@ -211,30 +208,8 @@ class CheckedRun(Run, Callback):
             if name in weights and weights[name].shape == parameter.shape:
                 parameter.data.copy_(weights[name])
 
-    def _exchange(self, name: str, mine: dict[str, Any]) -> dict[str, Any] | None:
-        """What the run on one device had at this point; None if it never got here."""
-        path = self._folder / name
-        if self._records:
-            path.write_bytes(wire.encode(mine))
-            return mine
-        return wire.decode(path.read_bytes()) if path.exists() else None
-
     def _differ(self, what: str, detail: str, cause: str) -> NoReturn:
-        step = self.step + (not self.stepped)
-        self._report(difference=f"First difference: the {what} at step {step}: {detail}.\nLikely cause: {cause}")
-        self._leave()
-
-    def _report(self, **more: str) -> None:
-        if self.is_main:
-            findings = {"backwards": self._backwards, "steps": self._steps_done, **more}
-            (self._folder / FINDINGS).write_text(json.dumps(findings))
-
-    def _leave(self) -> NoReturn:
-        """At once, so that no `finally` or exit handler saves a half-trained model over a good one."""
-        with contextlib.suppress(PeerLostError):
-            self._comm.all_gather_bytes("the end of potluck check")
-        sys.stdout.flush()
-        os._exit(0)
+        self._record.differ(what, self.step + (not self.stepped), detail, cause)
 
 
 def _thinned(tensor: Tensor) -> Tensor:

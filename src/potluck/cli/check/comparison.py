@@ -25,7 +25,9 @@ async def compare_runs(job: Job, steps: int) -> tuple[bool, str]:
         say(f"running up to {steps} step(s) on 1 device, with fp32, exact sync and no dropout ...")
         one = await _run(dataclasses.replace(job, ranks=1, shares=None, threads=None), Path(folder), steps)
         if not one.get("backwards"):
-            raise PotluckError(f"{job.script} never called run.backward, so there is nothing to compare. Use it.")
+            raise PotluckError(
+                f"{job.script} never called run.backward or trainer.train, so there is nothing to compare."
+            )
         shares = ",".join(f"{share:g}" for share in job.shares or [])
         say(f"running the same on {job.ranks} virtual devices with shares {shares} ...")
         many = await _run(job, Path(folder), steps)

@@ -40,6 +40,7 @@ class Accelerator(PrepareMixin):
     _IS_EXACT = False
     #: Scripts look at these to tell which engine runs.
     is_fsdp2 = False
+    parallelism_config = torch_device_mesh = None
 
     def __init__(
         self,
@@ -109,6 +110,10 @@ class Accelerator(PrepareMixin):
     @property
     def even_batches(self) -> bool:
         return self.dataloader_config.even_batches
+
+    @even_batches.setter
+    def even_batches(self, value: bool) -> None:
+        self.dataloader_config.even_batches = value
 
     @property
     def mixed_precision(self) -> str:

@@ -79,7 +79,7 @@ class AccelerateLoader(LoaderProxy):
         runtime, options = loader_options.runtime, loader_options.configuration
         self._loader_options, self._moves = loader_options, moves
         self.iteration = self._skipped = 0
-        self.end_of_dataloader = False
+        self.end_of_dataloader = self._has_global_batches = False
         self.share: AccelerateShare | None = None
         #: None leaves it to the prepared models' mode. Only training batches are cut by the ranks' shares.
         self.is_for_training: bool | None = None
@@ -134,7 +134,13 @@ class AccelerateLoader(LoaderProxy):
 
     def keep_global_batch_of(self, ranks: int) -> None:
         """For a pool whose members have changed."""
-        self.rules = dataclasses.replace(self.rules, ranks=ranks)
+        if not self._has_global_batches:
+            self.rules = dataclasses.replace(self.rules, ranks=ranks)
+
+    def take_batches_as_global(self) -> None:
+        """Cut each of the sampler's batches among the ranks."""
+        self.keep_global_batch_of(1)
+        self._has_global_batches = True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         runtime, active = self._loader_options.runtime, self._loader_options.active

@@ -1,4 +1,4 @@
-"""Puts the real Accelerate, and so an unchanged Hugging Face Trainer, on the launcher's ranks.
+"""Puts the real Accelerate, and a Hugging Face Trainer that stays on it, on the launcher's ranks.
 
 Left alone it runs each CPU process as if there were no others, and gives ranks on one GPU to NCCL, which refuses them.
 """
@@ -23,9 +23,9 @@ from potluck.integrations import process
 from potluck.utils.compat import accelerate_compat
 from potluck.utils.log import Notes
 
-_FIX = "Import Trainer from potluck.transformers, or Accelerator from potluck.accelerate."
-_CANNOT_RESUME = "the script cannot go on from a saved step. Import Trainer from potluck.transformers, which can."
-_IN_FORCE_ANYWAY = {"strategy": "replicate", "sync": "exact", "accumulate": 1}
+_FIX = "Import Accelerator from potluck.accelerate, or for a Trainer leave out --stock-trainer."
+_CANNOT_RESUME = "the script cannot go on from a saved step. A Trainer can, without --stock-trainer."
+_IN_FORCE_ANYWAY = {"strategy": "replicate", "sync": "exact", "accumulate": 1, "stock_trainer": True}
 
 
 def patch_state(module: ModuleType) -> None:
@@ -94,7 +94,8 @@ def _needs_our_group(info: ProcessInfo, device: torch.device) -> bool:
 
 def _ddp_cannot_use(info: ProcessInfo, device: torch.device) -> bool:
     """Gloo and the pool carry only CPU and CUDA tensors. Potluck's own loops copy the others through the CPU."""
-    is_potlucks = process.has_runtime() or "potluck.integrations.transformers.trainer" in sys.modules
+    steps_in = "transformers.trainer" in sys.modules and not info.command_line.get("stock_trainer")
+    is_potlucks = steps_in or process.has_runtime() or "potluck.transformers" in sys.modules
     return (
         info.world_size > 1
         and device.type not in ("cpu", "cuda")

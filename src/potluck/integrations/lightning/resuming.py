@@ -1,5 +1,7 @@
 """Lightning's checkpoints with the place in the data, read without a shared disk, and taken when a pool restarts."""
 
+import contextlib
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 
 from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.interruption import Interruption
 from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
 from potluck.integrations.runtime import IntegrationRuntime
@@ -24,22 +27,27 @@ class ResumeCallback(pl.Callback):
         #: The training loaders, and a loaded checkpoint's positions for those that are yet to be made.
         self.loaders: list[LightningLoader] = []
         self.positions: list[dict[str, Any]] = []
-        self.is_saving_alone = False
+        self.is_saving_alone = self._is_stopping = False
         self._trainer = trainer
         self._runtime = runtime
         self._elastic = LibraryElasticCallback(runtime, self._save_alone) if trainer.state.fn == "fit" else None
         #: Lightning's counters after the last finished step. They run ahead of the weights within a step.
         self._progress: dict[str, Any] = {}
-        self._is_between_steps = False
+        self._is_between_steps = self._stops_here = False
+        self._interruption = Interruption(runtime)
+        self._listening = contextlib.ExitStack()
         lightning_compat.checkpoint_connector(trainer).resume_start = self._resume_start
         trainer.callbacks.insert(0, self)
 
     def remove(self) -> None:
+        self._listening.close()
         del lightning_compat.checkpoint_connector(self._trainer).resume_start
         self._trainer.callbacks.remove(self)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = self._packed_positions()
+        if self._is_stopping:
+            checkpoint.update(self._progress)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if _KEY in checkpoint and self._elastic is not None:
@@ -47,24 +55,41 @@ class ResumeCallback(pl.Callback):
             if self.positions:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
 
+    def on_train_start(self, *_: Any) -> None:
+        self._listening.enter_context(self._interruption.listening())
+
     def on_train_batch_start(self, *_: Any) -> None:
         if self._elastic is not None and self._is_between_steps:
+            if self._stops_here:
+                self._save_and_stop()
             self._elastic.leave_if_wanted()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._is_between_steps = not lightning_compat.is_accumulating(trainer)
-        if self._elastic is not None and self._is_between_steps and self._runtime.info.machine:
+        self._stops_here = self._is_between_steps and self._interruption.is_agreed
+        if self._elastic is not None and self._is_between_steps and (self._runtime.info.machine or self._stops_here):
             self._note_progress()
             self._elastic.step_ended()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        if self._runtime.info.machine:
+        if self._runtime.info.machine or self._stops_here:
             self._note_progress()
 
     def on_train_end(self, *_: Any) -> None:
         assert self._elastic is not None
         self._progress = {}
         self._elastic.training_ended()
+        self._listening.close()
+        self._interruption.agree()
+        if self._interruption.is_agreed:
+            self._save_and_stop()
+
+    def _save_and_stop(self) -> None:
+        """Not as the step ends, when other callbacks have yet to see it."""
+        trainer, self._is_stopping = self._trainer, True
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        trainer.save_checkpoint(path := os.path.join(folder, "interrupted.ckpt"))
+        self._interruption.stop(trainer.global_step, path, "pass that to fit as ckpt_path")
 
     def _packed_positions(self) -> torch.Tensor:
         """As a tensor, so that the checkpoint still loads with `weights_only`."""

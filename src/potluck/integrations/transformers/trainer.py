@@ -9,10 +9,13 @@ import functools
 import inspect
 import json
 import os
+import signal
+import tempfile
+import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import accelerate.state
 import torch
@@ -21,6 +24,7 @@ from torch import Tensor
 from transformers.trainer_callback import ExportableState
 
 from potluck.data.shares import Share
+from potluck.distributed.stop_signal import Interrupted, Stopped
 from potluck.hardware import float64
 from potluck.hardware.transfer import upload
 from potluck.integrations.accelerate import absent, stock
@@ -29,8 +33,10 @@ from potluck.integrations.accelerate.loader import AccelerateLoader, skip_first_
 from potluck.integrations.accelerate.options import DataLoaderConfiguration, GradientAccumulationPlugin
 from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.interruption import Interruption
 from potluck.integrations.runtime import LibraryProfile
 from potluck.integrations.transformers.logs import LateLogs
+from potluck.integrations.transformers.sentences import SentenceTrainerMixin
 from potluck.parallel import consistency
 from potluck.utils.compat import transformers_compat
 from potluck.utils.errors import PotluckError, SettingError
@@ -50,8 +56,12 @@ class _Accelerator(Accelerator):
             "log_to": "report_to in TrainingArguments",
             "progress": "disable_tqdm in TrainingArguments",
         },
+        can_be_checked=True,
     )
     _IS_EXACT = True
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"Potluck's Trainer has no accelerator.{name}. Launch with --stock-trainer instead.")
 
     @contextlib.contextmanager
     def counting_for(self, part: float) -> Iterator[None]:
@@ -66,6 +76,15 @@ class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with its arguments, hooks and checkpoints."""
 
     accelerator: _Accelerator
+    #: For `potluck check`: another run's batch size for each rank, and its number of ranks.
+    _batch_to_keep: tuple[int, int] | None = None
+
+    def __new__(cls, *_: Any, **__: Any) -> "Trainer":
+        kind: Any = cls
+        bases = [base.__module__.partition(".")[0] for base in cls.__mro__]
+        is_for_sentences = "sentence_transformers" in bases and not issubclass(cls, SentenceTrainerMixin)
+        made: Trainer = object.__new__(joined(SentenceTrainerMixin, kind) if is_for_sentences else cls)
+        return made
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
@@ -103,9 +122,18 @@ class Trainer(transformers.Trainer):
         self._first_ranks = self._runtime.comm.size
         self._elastic: LibraryElasticCallback | None = None
         self._late_logs = LateLogs(self, self._runtime)
+        self._interruption = Interruption(self._runtime)
+        self._saved_step: int | None = None
+        # Around a subclass's own methods, which need not call these classes'.
+        self.__dict__.update(
+            training_step=functools.partial(self._weighted_step, self.training_step),
+            compute_loss=self._counting_own_labels()(self.compute_loss),
+            _load_best_model=functools.partial(self._load_best_on_main, self._load_best_model),
+        )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         runtime = self._runtime
+        self._saved_step = None
         self._elastic = elastic = LibraryElasticCallback(runtime, self._save_alone)
         self.add_callback(between_steps := _BetweenSteps(elastic))
         with contextlib.ExitStack() as stack:
@@ -121,8 +149,17 @@ class Trainer(transformers.Trainer):
                 folder = stack.enter_context(
                     broadcast_files(runtime.process, self._to_resume_from(resume_from_checkpoint))
                 )
-                self._first_ranks = runtime.comm.size
-            output = super().train(folder, *args, **kwargs)
+                self._train_batch_size, self._first_ranks = self._batch_to_keep or (
+                    self._train_batch_size,
+                    runtime.comm.size,
+                )
+            stack.enter_context(self._interruption.listening())
+            try:
+                output = super().train(folder, *args, **kwargs)
+            except Stopped as stopped:
+                if stopped.code != 128 + signal.SIGINT:
+                    raise
+                raise Interrupted(stopped.message) from None
         if self.args.load_best_model_at_end and runtime.info.spans_machines:
             consistency.copy_from_main([*self.model.parameters(), *self.model.buffers()], runtime.comm)
         return output
@@ -163,7 +200,9 @@ class Trainer(transformers.Trainer):
         self._coming = deque(zip(shares, parts, counts, strict=True))
         return batches, count
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def _weighted_step(
+        self, step: Callable[..., Tensor], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
         runtime = self._runtime
         share, part, count = self._coming.popleft() if self._coming else (None, None, num_items_in_batch)
         if share is not None and (loop := runtime.loop_tracker.latest()) is not None:
@@ -171,13 +210,9 @@ class Trainer(transformers.Trainer):
             loop.share = share
         part = runtime.part_of_the_batch() if part is None else part
         with self.accelerator.counting_for(part), self._counting_own_labels():
-            loss: Tensor = super().training_step(model, inputs, count)
+            loss = step(model, inputs, count)
         # The log shows the ranks' plain mean of this.
         return loss * (part * runtime.comm.size) if part else torch.zeros_like(loss)
-
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        with self._counting_own_labels():
-            return super().compute_loss(*args, **kwargs)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         with self._counting_own_labels():
@@ -202,21 +237,54 @@ class Trainer(transformers.Trainer):
         named = inspect.signature(super()._maybe_log_save_evaluate).bind(tr_loss, grad_norm, *args, **kwargs).arguments
         self._late_logs.step_ended(tr_loss, grad_norm, named["start_time"], named.get("learning_rate"))
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        self._stop_if_asked(named["trial"])
+
+    def _stop_if_asked(self, trial: Any) -> None:
+        if not self._interruption.is_agreed:
+            return
+        self._late_logs.write()
+        if (step := self.state.global_step) != self._saved_step:
+            self._save_checkpoint(self.model, trial)
+            self.callback_handler.on_save(self.args, self.state, self.control)
+        path = os.path.join(self._get_output_dir(trial), f"checkpoint-{step}")
+        self._interruption.stop(step, path, "call train(resume_from_checkpoint=True)")
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._runtime.reducer.flush_if_diverged("a checkpoint")
         super()._save_checkpoint(*args, **kwargs)
+        self._saved_step = self.state.global_step
+        if self._has_one_disk:
+            # The others look for that folder on their own disks.
+            best = self._runtime.process.from_rank("a checkpoint", self.state.best_model_checkpoint)
+            self.state.best_model_checkpoint = best
+
+    @property
+    def _has_one_disk(self) -> bool:
+        """There are several machines, and only rank 0's keeps checkpoints."""
+        return self._runtime.info.spans_machines and not self.args.save_on_each_node
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not self._has_one_disk:
+            return super()._save_rng_state(output_dir)  # type: ignore[no-any-return]
+        with tempfile.TemporaryDirectory() as folder:
+            super()._save_rng_state(folder)
+            mine = b"".join(path.read_bytes() for path in Path(folder).iterdir())
+        states = self._runtime.comm.all_gather_bytes("a checkpoint", mine)
+        for rank, state in enumerate(states) if self.args.should_save else ():
+            Path(output_dir, f"rng_state_{rank}.pth").write_bytes(state)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._late_logs.write()
         # Before the best model is loaded, or a late change would be merged into it.
         self._runtime.reducer.flush("the end of training", complete=True)
+        self._interruption.agree()
+        self._stop_if_asked(kwargs.get("trial", args[0] if args else None))
         return super()._finalize_training(*args, **kwargs)
 
-    def _load_best_model(self) -> None:
+    def _load_best_on_main(self, load: Callable[[], None]) -> None:
         """Only rank 0's machine has the files. `train` then sends the weights."""
         if self._runtime.info.rank == self._runtime.info.local_rank:
-            super()._load_best_model()
+            load()
 
     def _to_resume_from(self, wanted: Any) -> str | None:
         """Rank 0's answer. Trainer itself would take the newest folder, even if a crash left it half written."""
@@ -242,6 +310,14 @@ class Trainer(transformers.Trainer):
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, likewise."""
+
+
+@functools.cache
+def joined(*bases: type) -> Any:
+    """A class of these bases, under the name of the script's own."""
+    own = next(base for base in bases if issubclass(base, transformers.Trainer))
+    members = {"__module__": own.__module__, "__doc__": own.__doc__}
+    return types.new_class(own.__name__, bases, exec_body=lambda body: body.update(members))
 
 
 class _BetweenSteps(transformers.TrainerCallback):

@@ -1,6 +1,7 @@
 """The private names of Hugging Face's transformers."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 TRAINER_MEMBERS = (
     "_finalize_training",
     "_get_num_items_in_batch",
+    "_get_output_dir",
     "_load_best_model",
     "_maybe_log_save_evaluate",
     "_run_epoch",
     "_save",
     "_save_checkpoint",
     "_save_optimizer_and_scheduler",
+    "_save_rng_state",
     "_save_scaler",
     "_train_batch_size",
 )
@@ -57,3 +60,19 @@ def skipping_batches_with(skip: Callable[[Any, int], Any]) -> Iterator[None]:
         yield
     finally:
         module.skip_first_batches = earlier
+
+
+def remember_drop_last(arguments_class: Any) -> None:
+    """sentence-transformers turns `dataloader_drop_last` on for several ranks, after this class's own set-up."""
+    plain = arguments_class.__post_init__
+
+    @functools.wraps(plain)
+    def set_up(arguments: Any) -> None:
+        arguments._drop_last_as_given = arguments.dataloader_drop_last
+        plain(arguments)
+
+    arguments_class.__post_init__ = set_up
+
+
+def drop_last_as_given(arguments: Any) -> bool:
+    return bool(getattr(arguments, "_drop_last_as_given", arguments.dataloader_drop_last))
