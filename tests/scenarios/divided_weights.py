@@ -5,11 +5,14 @@ import io
 
 import pytest
 import torch
+from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import DataLoader
 
 from potluck import PotluckError
 from potluck.utils.crash import advice_on
 from scenarios import ordinary, ordinary_resuming
+from scenarios.divided_by_value import is_split
 from scenarios.parts import assert_like_plain, batches, fit, mlp, sgd, squared_error, warnings_of
 
 
@@ -94,3 +97,13 @@ def in_batch_negatives_of_a_divided_model(Run):
 def a_divided_model_resumes_what_its_loop_left(Run):
     ordinary_resuming.accumulation_by_hand(Run)
     ordinary_resuming.layers_that_thaw_in_an_earlier_epoch(Run)
+
+
+def a_forward_that_changes_its_weight(Run):
+    def train(run):
+        data = list(zip(torch.randint(50, (16,)), torch.randn(16, 2), strict=True))
+        return dict(fit(run, nn.Sequential(nn.Embedding(50, 4, max_norm=1), *mlp()), DataLoader(data, 8)))
+
+    train(run := Run())
+    assert is_split(Run) or "max_norm does, and under shard that change is lost" in warnings_of(run)
+    assert_like_plain(train, Run, strategy="split", replicas=None)

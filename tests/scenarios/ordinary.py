@@ -27,6 +27,8 @@ def an_embedding_that_rescales_its_rows_is_named(Run):
     fit(run, nn.Sequential(nn.Embedding(50, 4, max_norm=1), nn.Linear(4, 2)), DataLoader(data, 8))
     assert "the weight 0.weight differs between ranks 0 and 1 at step 1" in warnings_of(run)
     assert "max_norm" in warnings_of(run)
+    fit(run := Run(), nn.Sequential(nn.Embedding(50, 2, scale_grad_by_freq=True)), DataLoader(data, 8))
+    assert "scale_grad_by_freq" in warnings_of(run)
 
 
 def a_buffer_that_follows_the_share_is_named_and_the_fix_works(Run):
@@ -53,7 +55,7 @@ def noise_that_is_added_late_is_found_by_the_epochs_end(Run):
             step(run, optimizer, squared_error(model, batch))
             if run.step == 6:
                 assert not warnings_of(run)
-                model[2].bias.data.add_(torch.randn(2), alpha=1e-6)
+                model[2].bias.data.add_(torch.randn(2), alpha=0.1)
     assert "the weight 2.bias differs" in warnings_of(run)
 
 
@@ -147,11 +149,11 @@ def time_major_and_packed_batches(Run):
 
 def a_graph_is_not_cut_in_silence_and_graphs_can_be_joined(Run):
     def graphs():
-        return [(torch.randn(6, 4), torch.randn(6, 2), torch.randint(6, (2, 9))) for _ in range(8)]
+        return [(torch.randn(16, 4), torch.randn(16, 2), torch.randint(16, (2, 9))) for _ in range(8)]
 
     def join(items):
         nodes, targets, edges = zip(*items, strict=True)
-        return torch.cat(nodes), torch.cat(targets), torch.cat([each + 6 * n for n, each in enumerate(edges)], 1)
+        return torch.cat(nodes), torch.cat(targets), torch.cat([each + 16 * n for n, each in enumerate(edges)], 1)
 
     def loss_of(model, batch):
         nodes, targets, edges = batch

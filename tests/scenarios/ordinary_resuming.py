@@ -4,6 +4,7 @@ import itertools
 
 import torch
 from support.plain import Plain
+from torch.optim.swa_utils import AveragedModel
 
 from scenarios.parts import batches, mlp, sgd, squared_error, warnings_of
 from scenarios.resuming import Killed
@@ -87,3 +88,19 @@ def by_steps(Run):
 
     for data in (lambda: batches(20, 8, shuffle=True), lambda: lambda: (torch.randn(8, 4), torch.randn(8, 2))):
         assert_resumes(lambda run, tick, data=data: train(run, tick, data), Run, (2, 4, 8))
+
+
+def an_average_that_was_never_prepared_is_named(Run):
+    def train(run, prepare):
+        model, teacher = mlp(), mlp()
+        average = AveragedModel(model)
+        model, optimizer, loader = run.prepare(model, sgd(model), batches(16, 8))
+        prepare(run, average)
+        for batch in loader:
+            run.backward(squared_error(model, (batch[0], teacher(batch[0]).detach())))
+            optimizer.step()
+            average.update_parameters(model)
+        return warnings_of(run)
+
+    assert "no checkpoint holds it" in train(Run(checkpoint_dir=next(_folders)), lambda *_: None)
+    assert not train(Run(checkpoint_dir=next(_folders)), Run.prepare)

@@ -82,7 +82,7 @@ class Run:
         self._comm, self._engine = runtime.comm, runtime.engine
         is_saved = bool(runtime.resolved.main.checkpoint_dir or runtime.info.machine)
         parts = runtime.context, runtime.reducer, runtime.engine, runtime.preparer, runtime.replica_guard
-        self._guards = LoopGuards(*parts, is_saved)
+        self._guards = LoopGuards(*parts, runtime.states, is_saved)
         if runtime.comm.size > 1:
             runtime.loop_tracker.callbacks.append(runtime.preparer)
         self._watches_optimizers = runtime.comm.size > 1 or runtime.engine.can_hold

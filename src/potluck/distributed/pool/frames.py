@@ -18,6 +18,7 @@ OPERATIONS = (
     "scatter",
     "reduce",
     "post",
+    "all_to_all",
 )
 DTYPE_SIZES = {
     "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1,

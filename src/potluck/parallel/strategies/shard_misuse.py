@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from potluck.parallel.strategies.model_parallel import COPY_BEFORE_PREPARE, PARTIAL_GRADIENT
 from potluck.utils import tree
+from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 
@@ -39,9 +40,36 @@ def guard(model: nn.Module, notes: Notes) -> None:
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is not None:
             module.register_state_dict_post_hook(_mark_shards)
+            _watch_first_forward(module, notes)
     # FSDP gives each module that it shards a class of its own.
     for kind in {type(module) for module in model.modules() if hasattr(module, "unshard")}:
         kind.__deepcopy__ = _refuse_a_copy  # type: ignore[attr-defined]
+
+
+def _watch_first_forward(layer: nn.Module, notes: Notes) -> None:
+    """A forward sees a copy of the whole weight, so what it changes there is lost."""
+    before: list[int] = []
+
+    def versions() -> list[int]:
+        return [torch_compat.version_of(weight) for weight in layer.parameters(recurse=False)]
+
+    def start(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
+            before[:] = versions()
+
+    def end(*_: Any) -> None:
+        if torch.compiler.is_compiling() or not before:
+            return
+        for hook in hooks:
+            hook.remove()
+        if versions() != before:
+            notes.warn(
+                f"a {type(layer).__name__} changes its weight in its forward, as max_norm does, and under shard that "
+                "change is lost. Leave it out, or use --strategy split."
+            )
+
+    # Inside FSDP's own hooks.
+    hooks = layer.register_forward_pre_hook(start), layer.register_forward_hook(end, prepend=True)
 
 
 def _mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

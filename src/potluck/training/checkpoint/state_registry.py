@@ -56,6 +56,10 @@ class StateRegistry:
         return [item for item in self._objects.values() if isinstance(item, Optimizer)]
 
     @property
+    def objects(self) -> list[Any]:
+        return list(self._objects.values())
+
+    @property
     def is_update_pending(self) -> bool:
         """No optimizer has stepped since the latest backward, as when a script accumulates by hand."""
         return self.awaits_update and bool(self._hooked)

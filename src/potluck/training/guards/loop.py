@@ -4,8 +4,10 @@ from torch import Tensor
 
 from potluck.data.loader import LoaderContext
 from potluck.parallel.reducer import GradientReducer
+from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.guards import batches, unprepared
 from potluck.training.guards.replicas import ReplicaGuard
+from potluck.training.guards.unsaved import UnsavedStateGuard
 from potluck.training.preparation import Preparer
 from potluck.training.step import StepEngine
 
@@ -18,6 +20,7 @@ class LoopGuards:
         engine: StepEngine,
         preparer: Preparer,
         replicas: ReplicaGuard,
+        states: StateRegistry,
         is_saved: bool,
     ) -> None:
         self._context = context
@@ -27,8 +30,10 @@ class LoopGuards:
         self._loaders = batches.TwoLoadersGuard(context)
         self._optimizers = unprepared.UnpreparedOptimizerGuard(context, reducer, is_saved)
         self._optimizers.watch()
+        if is_saved:
+            context.loop_tracker.callbacks.append(UnsavedStateGuard(context, reducer, states))
         if context.comm.size > 1:
-            norms = unprepared.UnpreparedBatchNormGuard(context, reducer, lambda: preparer.has_compiled_model)
+            norms = unprepared.LayerGuard(context, reducer, lambda: preparer.has_compiled_model)
             context.loop_tracker.callbacks += [self._loaders, norms, batches.MetricsGuard(context)]
 
     def after_backward(self, loss: Tensor, count: object) -> None:

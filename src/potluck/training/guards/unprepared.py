@@ -60,8 +60,8 @@ def _before_step(reference: weakref.ref[UnpreparedOptimizerGuard], optimizer: Op
         guard.look_at(optimizer)
 
 
-class UnpreparedBatchNormGuard(Callback):
-    """It watches all modules, which is slow, so only for the first batch of each pass."""
+class LayerGuard(Callback):
+    """Finds layers that take a share for the batch. It watches all modules, so only for a pass's first batch."""
 
     def __init__(
         self, context: LoaderContext, reducer: GradientReducer, has_compiled_model: Callable[[], bool]
@@ -84,10 +84,11 @@ class UnpreparedBatchNormGuard(Callback):
     on_pass_end = on_batch_end
 
     def _look_at(self, module: nn.Module, _: Any) -> None:
-        if torch.compiler.is_compiling() or not (module.training and is_batch_norm(module)):
+        if torch.compiler.is_compiling() or not module.training or self._reducer.strategy.data_parallel_group.size == 1:
             return
-        is_known = SharedBatchNorm.is_on(module) or self._reducer.norms.has(module)
-        if not is_known and self._reducer.strategy.data_parallel_group.size > 1:
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.scale_grad_by_freq:
+            self._context.notes.warn("scale_grad_by_freq counts each rank's share, not the batch. Leave it out.")
+        if is_batch_norm(module) and not (SharedBatchNorm.is_on(module) or self._reducer.norms.has(module)):
             self._context.notes.warn(
                 f"a {type(module).__name__} in training mode is in no prepared model, so it sees only this rank's "
                 "share of each batch. Pass its model to run.prepare too, or copy the model after run.prepare."
