@@ -1,6 +1,6 @@
 """Potluck against its peers on this machine: `python benchmarks/run.py [NAME...]`.
 
-The names are overhead, scaling, start, dealing, big and loss.
+The names are overhead, guards, scaling, start, dealing, big and loss.
 
 The peers take turns within one run, and each figure is a median. Run it on an otherwise idle machine.
 """
@@ -43,6 +43,12 @@ def overhead() -> None:
         added = ", ".join(f"{name} {times[name]:+.1f}" for name in times if name != "plain")
         print(f"A {times['plain']:.0f} us step, {loader} a loader: {added} us.", end=" ")
         print(f"Potluck adds {times['potluck'] / times['fabric']:.2f} of Fabric's (target: 0.5 at most).")
+
+
+def guards() -> None:
+    mine = measure(*LAUNCH, HERE / "workloads" / "guards.py")
+    print(f"In {mine['steps']} steps of MiniLM on 2 CPU ranks, the guards take {mine['part']:.2%} (target: under 1%).")
+    print(f"They read from the device only at the steps {mine['reads']}.")
 
 
 def scaling() -> None:
@@ -102,7 +108,9 @@ def loss() -> None:
         print(f"loss and gradients off by {errors[0]:.0e} and {errors[1]:.0e}")
 
 
-BENCHMARKS: dict[str, Callable[[], None]] = {f.__name__: f for f in (overhead, scaling, start, dealing, big, loss)}
+BENCHMARKS: dict[str, Callable[[], None]] = {
+    f.__name__: f for f in (overhead, guards, scaling, start, dealing, big, loss)
+}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - set(BENCHMARKS):

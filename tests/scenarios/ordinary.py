@@ -291,3 +291,10 @@ def a_grad_scaler_that_was_kept(Run):
             run.backward(scaler.scale(model(x.float()).mean()))
             scaler.step(optimizer)
     assert "--precision fp16" in advice_on(raised.value)
+
+
+def one_rank_alone_may_read_the_weights(Run):
+    fit(run := Run(), model := mlp(), batches(16, 8))
+    if run.is_main:
+        assert run.state_dict(model).keys() == model.state_dict().keys()
+    assert run.mean(1.0) == 1

@@ -298,8 +298,6 @@ class Run:
         """
         with in_cpu_memory():
             self._runtime.reducer.flush_if_diverged("run.state_dict")
-            if self._comm.size > 1:
-                self._runtime.replica_guard.compare("run.state_dict")
             return self._runtime.reducer.strategy.weights(model, copy=True)
 
     @current_call.named("run.save")

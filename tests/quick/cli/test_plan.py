@@ -113,7 +113,7 @@ def test_strategy_auto_counts_what_inexact_sync_keeps(shell, sync):
     options = "--virtual", 2, "--memory", "1GiB", "--strategy", "auto", "--sync", sync
     process = shell.potluck("launch", "--cpu", *options, shell.script(source)).succeeds()
     planned = float(re.search(r"needs (\S+) MiB", process.err)[1])
-    assert 0.97 < planned / float(process.out) < 1.15
+    assert 0.97 < planned / float(process.out.split()[-1]) < 1.15
 
 
 def test_a_function_is_timed_on_this_machine(plan, shell):
