@@ -109,7 +109,7 @@ class EpochTracker(Callback):
             # Nothing was trained, as in `list(run.epochs(n))`, so the run stands where it stood.
             if self._work() == work and not was_done:
                 self._sought, (self._stage, self.epoch, self._awaited, self.must_seek) = sought, before
-            for callback in self._loop_tracker.callbacks:
+            for callback in [] if self._loop_tracker.is_finalizing() else self._loop_tracker.callbacks:
                 callback.on_train_end(finished)
 
     def _begin_epoch(self) -> None:

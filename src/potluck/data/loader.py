@@ -257,5 +257,5 @@ class PreparedLoader(LoaderProxy):
             if was_a_peek and resumes:
                 loop.has_trained = False
                 context.epoch_tracker.put_back(self._name, loop.start)
-            for callback in callbacks:
+            for callback in [] if loop_tracker.is_finalizing() else callbacks:
                 callback.on_pass_end(loop)

@@ -1,5 +1,6 @@
 """Which batch the script is working on. Loops nest, as when evaluation runs in the middle of an epoch."""
 
+import sys
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,9 @@ from potluck.data.shares import Share
 
 class LoopTracker:
     """Knows the open loader passes and the current share, and holds the run's callbacks."""
+
+    #: A loop that a script leaves open is closed as the interpreter ends, when modules have lost their globals.
+    is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self) -> None:
         self.open: list[LoaderPass] = []
@@ -34,7 +38,7 @@ class LoopTracker:
 
     def end(self, loop: LoaderPass) -> None:
         self.close(loop)
-        for callback in self.callbacks:
+        for callback in [] if self.is_finalizing() else self.callbacks:
             callback.on_pass_end(loop)
 
     def advance(self, loop: LoaderPass, share: Share) -> None:

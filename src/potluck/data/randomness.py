@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -107,10 +107,10 @@ class SharedStates:
             yield
             self._states = get_states()
 
-    def hand_back(self) -> None:
+    def hand_back(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Advance the global generators that the stream drew from, so that the next pass shuffles anew."""
         # A loop left open is closed as the interpreter ends, and torch aborts if a tensor's memory is shared then.
-        if sys.is_finalizing():
+        if is_finalizing():
             return
         triples = zip(self._first, self._states, get_states(), strict=True)
         set_states([now if wire.encode(first) == wire.encode(last) else last for first, last, now in triples])

@@ -1,7 +1,6 @@
 """When replicas that took local steps must agree again: before evaluation, and when training stops."""
 
 import contextlib
-import sys
 
 from potluck.data.callback import Callback
 from potluck.data.epoch_tracker import EpochTracker
@@ -42,6 +41,6 @@ class FlushCallback(Callback):
 
     def _leave(self, complete: bool) -> None:
         """A `break` on all ranks looks the same from here as an exception on this one, which must not be hidden."""
-        if not sys.is_finalizing() and not has_crashed():
+        if not has_crashed():
             with contextlib.suppress(PotluckError, launcher_client.RestartRequested):
                 self._reducer.flush(LEAVING, complete)

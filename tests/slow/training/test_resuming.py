@@ -126,3 +126,18 @@ def test_ctrl_c_in_a_loop_over_a_stream_ends_cleanly(shell):
     process = shell.starts_fresh().potluck("launch", "--cpu", shell.script(source)).fails()
     assert process.popen.returncode == 130
     assert [line.startswith("potluck: stopped on request") for line in process.err.splitlines()] == [True]
+
+
+def test_a_loop_that_is_left_open_ends_quietly(shell):
+    source = """
+        import torch, potluck
+        def endless():
+            while True:
+                yield from loader
+        run, model = potluck.Run(checkpoint_dir="saved", progress=False), torch.nn.Linear(2, 1)
+        model, loader = run.prepare(model, torch.utils.data.DataLoader(torch.ones(8, 2), 4))
+        batches = endless()
+        for _ in run.epochs(1):
+            run.backward(model(next(batches)).mean())
+    """
+    assert shell.starts_fresh().potluck("launch", "--cpu", "--virtual", 2, shell.script(source)).succeeds().err == ""
