@@ -49,7 +49,7 @@ def waits_of(step):
 
 
 def waits_in_a_late_step(run, model, loader, loss_of=squared_error, optimizer=None):
-    """From one batch's forward to the next's, in the worst step after the first."""
+    """From one batch's forward to the next's, in the worst step after the first that compares no replicas."""
     marks = []
     fit(run, model, loader, lambda *both: marks.append(len(fake_device.waits)) or loss_of(*both), 1, optimizer)
     assert len(marks) > 2
@@ -210,12 +210,12 @@ def a_resnet_50_step_waits_three_times_at_most():
 
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=4))
     assert sum(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) == 53
-    loader = DataLoader(TensorDataset(torch.zeros(12, 3, 32, 32), torch.arange(12) % 4), 4)
+    loader = DataLoader(TensorDataset(torch.zeros(16, 3, 32, 32), torch.arange(16) % 4), 4)
     before = len(fake_collectives.sums)
     waits = waits_in_a_late_step(Run(), model, loader, lambda model, batch: model(batch[0], labels=batch[1]).loss)
     print(f"ResNet-50: {len(waits)} waits a step")
     assert len(waits) <= 3, waits
-    assert len(fake_collectives.sums) - before > 3 * 2 * 53
+    assert len(fake_collectives.sums) - before > 4 * 2 * 53
 
 
 @on("direct", "two")

@@ -76,8 +76,8 @@ def refuse_a_check() -> None:
     """At once, or `potluck check` would train to the end before it found nothing to compare."""
     if CHECK_VARIABLE in os.environ:
         raise PotluckError(
-            "potluck check follows only potluck.Run and Hugging Face's Trainer. For this script, compare a short run "
-            "under plain python with one under potluck launch --virtual 2."
+            "potluck check follows only a loop that uses potluck.Run, or Hugging Face's Trainer. For this script, "
+            "compare a short run under plain python with one under potluck launch --virtual 2."
         )
 
 

@@ -328,3 +328,16 @@ def test_keras(shell):
         assert model.fit(*data, epochs=3, verbose=0).epoch == [2] and clipped and epochs
     """
     shell.python(shell.script(source)).succeeds()
+
+
+def test_drop_last_as_a_subclass_was_given_it():
+    import transformers
+
+    class Base(transformers.TrainingArguments):
+        pass
+
+    transformers_compat.remember_drop_last(Base)
+    for given in (False, True):
+        arguments = Base("out", dataloader_drop_last=given, use_cpu=True)
+        arguments.dataloader_drop_last = True
+        assert transformers_compat.drop_last_as_given(arguments) is given
