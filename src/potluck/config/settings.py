@@ -21,7 +21,7 @@ TRACKERS = ("stdout", "tensorboard", "wandb", "mlflow")
 
 _PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
 _BYTES = {p + unit: base**n for p, n in _PREFIXES.items() for unit, base in (("ib", 1024), ("", 1024), ("b", 1000))}
-_RATES = {p + unit: 1000**n / 8 for p, n in _PREFIXES.items() for unit in ("bit", "bit/s", "bps")}
+_RATES = {p + unit: 1000**n / 8 for p, n in _PREFIXES.items() for unit in ("bit", "bit/s", "bps", "b/s")}
 _TIMES = {"ms": 1e-3, "s": 1.0}
 
 
@@ -53,9 +53,9 @@ def nearest(word: object, choices: Iterable[str]) -> str:
 
 def one_of(choices: tuple[str, ...]) -> Callable[[str, Any], str]:
     def check(name: str, value: Any) -> str:
-        if value not in choices:
+        if (word := value.strip().lower() if isinstance(value, str) else value) not in choices:
             raise SettingError(f"{name} is {value!r}; use one of {', '.join(choices)}.{nearest(value, choices)}")
-        return str(value)
+        return str(word)
 
     return check
 
@@ -69,6 +69,7 @@ def mixed_precision(name: str, value: Any) -> str:
 
 
 def whole_number(name: str, value: Any) -> int:
+    value = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
         raise SettingError(f"{name} is {value!r}; use a whole number, 1 or more.")
     return int(value)
@@ -76,7 +77,7 @@ def whole_number(name: str, value: Any) -> int:
 
 def positive_numbers(name: str, value: Any) -> list[float]:
     try:
-        numbers = [float(part) for part in (value.split(",") if isinstance(value, str) else value)]
+        numbers = [float(part) for part in (re.split("[,:]", value) if isinstance(value, str) else value)]
     except (TypeError, ValueError):
         numbers = []
     if not numbers or not all(math.isfinite(number) and number > 0 for number in numbers):
@@ -87,6 +88,11 @@ def positive_numbers(name: str, value: Any) -> list[float]:
 def folder_path(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value) or "://" in str(value):
         raise SettingError(f"{name} is {value!r}; use the path of a folder on this machine.")
+    if re.search(r"[\x00-\x1f]", str(value)):
+        raise SettingError(
+            f"{name} is {value!r}, which holds a control character: between double quotes, a backslash starts one. "
+            "Write the path with forward slashes."
+        )
     return os.path.expanduser(value)
 
 
@@ -128,6 +134,8 @@ def _memory(name: str, value: Any) -> int | list[int]:
 
 def _link(name: str, value: Any) -> tuple[float, float]:
     """Bytes a second, and the round trip in seconds."""
+    if re.search(r"B(ps|PS|/[sS])", str(value)):
+        raise SettingError(f"{name} is {value!r}, and a capital B means bytes. Give bits: 1 MB/s is 8mbit.")
     parts = str(value).split(",")
     rates, delays = ([n for part in parts if (n := _quantity(part, units)) is not None] for units in (_RATES, _TIMES))
     if len(rates) > 1 or len(delays) > 1 or len(rates + delays) < len(parts) or 0 in rates:
@@ -216,6 +224,9 @@ def read_unchecked() -> dict[str, Any]:
         return tomllib.loads(decode(Path(FILE_NAME).read_bytes()))
     except FileNotFoundError:
         return {}
+    except tomllib.TOMLDecodeError as error:
+        fix = 'Put words between quotes, as in precision = "bf16", and write paths with forward slashes.'
+        raise SettingError(f"cannot read {FILE_NAME}: {error}. {fix}") from None
     except (OSError, ValueError) as error:
         raise SettingError(f"cannot read {FILE_NAME}: {error}. Correct the file or remove it.") from None
 

@@ -1,5 +1,6 @@
 """What a host and a joiner have in common: the version of what they say, and how they describe themselves."""
 
+import asyncio
 import importlib.metadata
 import os
 import platform
@@ -46,6 +47,9 @@ def why_incompatible(theirs: dict[str, Any]) -> str | None:
 
 def summary(failure: BaseException) -> str:
     """A failure without its traceback, whose paths are nobody else's business."""
+    if isinstance(failure, asyncio.CancelledError):
+        # Its text is a signal's number.
+        return "it was stopped."
     first, *rest = str(failure).splitlines() or ["it was stopped."]
     raised = [line for line in rest if line and not line.startswith((" ", "Traceback", "potluck: "))]
     return printable(f"{first} {raised[-1]}" if raised else first)

@@ -1,5 +1,6 @@
 """`potluck join INVITE` with no script: which files leave the host, and what the joiner accepts."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -12,10 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import Shell, posix_only
 
+from potluck.distributed.pool.invite import FINGERPRINT_SIZE, SECRET_SIZE, Invite
 from potluck.distributed.pool.paths import is_portable
-from potluck.launcher import shared_files
+from potluck.launcher import pooled, shared_files
 from potluck.launcher.fetch import Listing
 from potluck.launcher.job import Job
+from potluck.launcher.join import read_invite
 from potluck.utils.errors import PotluckError
 
 SCRIPT = """
@@ -165,3 +168,13 @@ def test_checkpoints_and_logs_that_the_script_names_stay_home(shell, elsewhere):
     _, invite = shell.host("--log-to", "flagged.jsonl", "train.py")
     listed = [line.split()[-1] for line in elsewhere.join(invite).fails().err.splitlines() if line.startswith("  ")]
     assert listed == ["data.jsonl", "train.py"]
+
+
+def test_a_saved_invite_may_hold_the_whole_command():
+    invite = Invite("ws://127.0.0.1:1", bytes(FINGERPRINT_SIZE), bytes(SECRET_SIZE))
+    Path("invite.txt").write_text(f"potluck join {invite.encode()}\r\n", encoding="utf-16")
+    assert read_invite("invite.txt") == invite
+
+
+def test_a_second_signal_is_told_in_words():
+    assert pooled.summary(asyncio.CancelledError(2)) == "it was stopped."

@@ -36,6 +36,8 @@ class Invite:
     def decode(cls, text: str) -> "Invite":
         # Mail and chat programs wrap lines, add quotes and change case.
         text = "".join(text.split()).strip("'\"`\ufeff").lower()
+        # People save the whole command that the host printed.
+        text = text.removeprefix("potluckjoin").strip("'\"")
         if not text.startswith(PREFIX):
             raise PotluckError(
                 f"that is not an invite: an invite starts with {PREFIX}. Copy the one that `potluck host` printed."
