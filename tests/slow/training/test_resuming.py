@@ -141,3 +141,13 @@ def test_a_loop_that_is_left_open_ends_quietly(shell):
             run.backward(model(next(batches)).mean())
     """
     assert shell.starts_fresh().potluck("launch", "--cpu", "--virtual", 2, shell.script(source)).succeeds().err == ""
+
+
+@posix_only
+def test_a_second_run_in_one_folder_is_refused_until_the_first_is_killed(shell):
+    first = start_paused(shell, "python")
+    assert "another run is training into" in launch(shell, 2).error()
+    first.kill()
+    Path("go").touch()
+    shell.python(TRAINEE).succeeds()
+    assert_weights_are_plains()

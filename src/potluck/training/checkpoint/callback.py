@@ -7,6 +7,7 @@ from potluck.data.loader import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.distributed import launcher_client
 from potluck.distributed.stop_signal import Stopped, StopSignal
+from potluck.training.checkpoint import folder_lock
 from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.checkpoint.step_callback import OWN_COUNTERS, StepCallback
@@ -41,6 +42,14 @@ class CheckpointCallback(StepCallback):
         self._saved_step = engine.step
         if not is_joiner and not stop_signal.listen(self._is_training, alone=context.comm.size == 1):
             context.notes.once("Ctrl-C will not save: only a Run that is made on the main thread can hear it.")
+
+    def on_pass_start(self, loop: LoaderPass) -> None:
+        """Only while it trains, since a notebook's run lives on after its cell."""
+        if self._context.comm.rank == 0 and self._context.epoch_tracker.epochs is not None:
+            folder_lock.acquire(self._folder)
+
+    def on_train_end(self, finished: bool) -> None:
+        folder_lock.release(self._folder)
 
     def on_step_end(self, loop: LoaderPass) -> bool:
         return self._is_due()

@@ -14,7 +14,7 @@ from potluck.data import randomness
 from potluck.data.loader import LoaderContext
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.reducer import GradientReducer
-from potluck.training.checkpoint import encoding
+from potluck.training.checkpoint import encoding, folder_lock
 from potluck.training.checkpoint.broadcaster import StateBroadcaster
 from potluck.training.checkpoint.script_changes import ScriptChanges
 from potluck.training.checkpoint.state_registry import StateRegistry
@@ -63,7 +63,14 @@ class Checkpointer:
         self._device_at_start = randomness.capture_device(context.device)
 
     def require_writable(self, folder: str) -> None:
-        self._on_main("potluck.Run()'s checkpoint folder", lambda: self._store(folder).require_writable())
+        """And that no other run trains into it."""
+
+        def check() -> None:
+            self._store(folder).require_writable()
+            folder_lock.acquire(folder)
+            folder_lock.release(folder)
+
+        self._on_main("potluck.Run()'s checkpoint folder", check)
 
     def save(self, folder: str, label: str, random: dict[str, Any] | None = None, keep: int | None = None) -> str:
         """The new checkpoint's path. `random` is this rank's generators, if they were captured a moment ago."""

@@ -14,6 +14,7 @@ from potluck.parallel.strategies.base import Strategy
 from potluck.training import step_hooks
 from potluck.training.checkpoint.broadcaster import StateBroadcaster
 from potluck.training.checkpoint.encoding import StateEncoder
+from potluck.training.checkpoint.hyperparameters import overruled
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 from potluck.utils.plain_model import plain_state
@@ -42,6 +43,7 @@ class StateRegistry:
         self._offloads = bool(settings.offload_optimizer)
         self._objects: dict[str, Any] = {}
         self._first_rates: dict[str, list[float]] = {}
+        self._hyperparameters: dict[str, dict[str, str]] = {}
         #: The optimizers that have stepped since the latest backward that any has, and those whose steps are seen.
         self._updated: set[int] = set()
         self._hooked: list[Optimizer] = []
@@ -161,6 +163,8 @@ class StateRegistry:
             "state": state,
             "first_rates": self._first_rates.get(name),
         }
+        if name in self._hyperparameters:
+            entry["hyperparameters"] = self._hyperparameters[name]
         if isinstance(item, Optimizer) and len(item.param_groups) > len(self._first_rates[name]):
             entry["group_keys"] = [list(map(self._reducer.registry.key_of, g["params"])) for g in item.param_groups]
         return entry
@@ -174,6 +178,10 @@ class StateRegistry:
     def _apply(self, name: str) -> None:
         assert self._loaded is not None
         item, entry = self._objects[name], self._loaded.get(name)
+        if entry is not None and "hyperparameters" in entry:
+            if changes := overruled(entry["hyperparameters"], self._hyperparameters.get(name, {})):
+                self._notes.once(f"{name} goes on as in {self._source}: {changes}. Change it after run.prepare.")
+            self._hyperparameters[name] = entry["hyperparameters"]
         if entry is None:
             self._notes.once(f"{name} ({type(item).__name__}) is not in {self._source}, so it starts anew.")
         elif isinstance(item, nn.Module):

@@ -47,10 +47,11 @@ class CheckpointStore:
             ) from None
 
     def write(self, step: int, outline: Any, tensors: Mapping[str, Tensor], keep: int) -> Path:
+        has_nan = any(map(_has_nan, (tensor for name, tensor in tensors.items() if name.startswith("model "))))
         try:
             self._sweep()
             with atomic.draft(self._scrap()) as draft:
-                _write_files(draft, outline, tensors)
+                _write_files(draft, outline, tensors, has_nan)
                 earlier = self._newest_first()
                 final = self.folder / f"{_number(earlier[0]) + 1 if earlier else 1:06}-step{step}"
                 atomic.publish(draft, final)
@@ -59,6 +60,10 @@ class CheckpointStore:
                 f"could not save step {step} in {self.folder}: {getattr(error, 'strerror', None) or error}. "
                 "Earlier checkpoints are untouched. Free some space, or choose another folder."
             ) from None
+        if has_nan and (good := self._newest_without_nan()) is not None:
+            if good == earlier[0]:
+                say(f"the weights of step {step} hold NaN. The last checkpoint without it is kept: {good}.")
+            earlier.remove(good)
         self._prune(earlier, keep - 1)
         return final
 
@@ -75,6 +80,8 @@ class CheckpointStore:
                 continue
             for fault in faults:
                 say(f"{fault} Using {path.name} instead.")
+            if _is_marked_nan(path) and (good := self._newest_without_nan()) is not None:
+                say(f"the weights in {path} hold NaN. To go on from {good.name}, remove the later checkpoints.")
             # Cloned, so that the file is not mapped and can be removed later.
             tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path / TENSORS).items()}
             return path, json.loads((path / STATE).read_bytes()), tensors
@@ -87,6 +94,10 @@ class CheckpointStore:
     def _newest_first(self) -> list[Path]:
         found = [path for path in self.folder.glob("*-step*") if _NAME.fullmatch(path.name) and path.is_dir()]
         return sorted(found, key=_number, reverse=True)
+
+    def _newest_without_nan(self) -> Path | None:
+        sound = (path for path in self._newest_first() if path not in self._damaged and _is_ours(path))
+        return next((path for path in sound if not _is_marked_nan(path)), None)
 
     def _prune(self, earlier: list[Path], keep: int) -> None:
         """One that is damaged or of a newer format does not count, and is left for the user to look at."""
@@ -104,13 +115,23 @@ class CheckpointStore:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _write_files(folder: Path, outline: Any, tensors: Mapping[str, Tensor]) -> None:
+def _write_files(folder: Path, outline: Any, tensors: Mapping[str, Tensor], has_nan: bool) -> None:
     folder.mkdir(parents=True)
     safetensors.torch.save_file(separate(tensors), folder / TENSORS)
     (folder / STATE).write_text(json.dumps(outline), encoding="utf-8")
     shutil.copymode(folder / STATE, folder / TENSORS)
     files = {name: checksum_of(folder / name) for name in (STATE, TENSORS)}
-    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1), encoding="utf-8")
+    manifest = {"format": FORMAT, "sha256": files} | ({"has_nan": True} if has_nan else {})
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    """Not infinity, which masks hold. torch cannot search its 8-bit floats."""
+    return tensor.is_floating_point() and tensor.itemsize > 1 and bool(tensor.numel() and tensor.max().isnan())
+
+
+def _is_marked_nan(path: Path) -> bool:
+    return bool(json.loads((path / MANIFEST).read_bytes()).get("has_nan"))
 
 
 def _number(path: Path) -> int:
