@@ -33,6 +33,8 @@ SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to s
 messages: dict[str, Any] = {}
 #: In a pool, what to do when one of torch's own collectives finds a rank gone.
 on_peer_lost: Callable[[], None] | None = None
+#: Called when the script ends with an exception, or is interrupted.
+on_failure: Callable[[], None] | None = None
 _connection: socket.socket | None = None
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import socket
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from potluck.launcher.failures import RestartError, RunFailedError, RunStoppedEr
 from potluck.launcher.generation import Generation
 from potluck.launcher.job import Job
 from potluck.launcher.members import MOST_MACHINES, Member, Membership
+from potluck.launcher.pool_state import snapshot_folder
 from potluck.launcher.shared_files import SharedFiles
 from potluck.utils.errors import SettingError
 from potluck.utils.log import debug, say
@@ -50,7 +50,7 @@ class Host:
                 while not self._is_full():
                     await _until(self._is_full)
                     await asyncio.sleep(_GATHERING_SECONDS)
-                with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as snapshot_dir:
+                with snapshot_folder() as snapshot_dir:
                     await self._train(snapshot_dir)
             except BaseException as failure:
                 self._is_over = True

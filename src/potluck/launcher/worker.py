@@ -1,5 +1,6 @@
 """What each worker process runs: the user's script as `__main__`, with failures sent to the launcher."""
 
+import contextlib
 import functools
 import io
 import math
@@ -54,6 +55,10 @@ def main() -> None:
         if os.getpid() != owner or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
         kind, text, status = _describe(error)
+        # Before the report, on which the launcher stops all workers. A failure here must not hide the script's.
+        with contextlib.suppress(Exception):
+            if launcher_client.on_failure is not None:
+                launcher_client.on_failure()
         launcher_client.report(kind, text, status, error.rank if isinstance(error, RankMismatchError) else None)
         # As after an uncaught exception, so that exit handlers do not wait for the other ranks.
         record_crash(error)

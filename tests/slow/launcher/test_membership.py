@@ -151,3 +151,16 @@ def test_machines_that_are_lost_before_the_first_step_and_under_local_sync(shell
     host.wait_for("The others go on", 2)
     Path("go").touch()
     assert steps_in(host.succeeds()) == plain_steps(20)
+
+
+def test_an_interrupted_pool_keeps_its_state_and_says_where(shell):
+    order(pause_at=7)
+    host, invite = shell.host(*EXACT, TRAINEE)
+    joiner = shell.join(invite, TRAINEE)
+    host.wait_for("step 7").press_ctrl_c()
+    joiner.fails()
+    kept = re.search(r"is kept in (potluck-saved-[\d-]+)\. To go on, .* --checkpoint-dir", host.fails().err)[1]
+    Path("go").touch()
+    resumed = shell.potluck("launch", "--cpu", "--checkpoint-dir", kept, TRAINEE).succeeds()
+    assert steps_in(resumed)[0][0] > 1
+    assert_weights_are_plains()

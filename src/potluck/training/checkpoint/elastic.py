@@ -78,6 +78,7 @@ class ElasticCallback(StepCallback):
         self._exchanges: int | None = None
         self._has_just_waited = True
         self._restarts = RestartController(self._comm, stop_signal, self._write_latest)
+        launcher_client.on_failure = None if checkpoint_dir else self._write_latest
         if info.generation and not checkpoint_dir and checkpointer.load(self._folder, "potluck.Run()'s state", True):
             context.notes.once(f"going on from step {engine.step}, epoch {context.epoch_tracker.epoch}. {OWN_COUNTERS}")
 
