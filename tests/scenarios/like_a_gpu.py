@@ -52,8 +52,9 @@ def waits_in_a_late_step(run, model, loader, loss_of=squared_error, optimizer=No
     """From one batch's forward to the next's, in the worst step after the first that compares no replicas."""
     marks = []
     fit(run, model, loader, lambda *both: marks.append(len(fake_device.waits)) or loss_of(*both), 1, optimizer)
-    assert len(marks) > 2
-    return max((fake_device.waits[start:end] for start, end in itertools.pairwise(marks[1:])), key=len)
+    steps = enumerate(itertools.pairwise(marks[1:]), start=2)
+    ordinary = [span for step, span in steps if run.world_size == 1 or step.bit_count() > 1]
+    return max((fake_device.waits[start:end] for start, end in ordinary), key=len)
 
 
 @on("one")

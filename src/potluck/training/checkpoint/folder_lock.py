@@ -15,8 +15,8 @@ _PATIENCE_SECONDS = 6
 
 
 @functools.cache
-def _lock_for(folder: str) -> filelock.BaseFileLock:
-    """One for all of a process's runs. It lies outside the folder, which scripts expect to hold only checkpoints."""
+def _lock_for(folder: str, pid: int) -> filelock.BaseFileLock:
+    """One for each process. It lies outside the folder, which scripts expect to hold only checkpoints."""
     name = hashlib.sha256(os.fsencode(os.path.normcase(os.path.realpath(folder)))).hexdigest()[:32]
     return filelock.FileLock(os.path.join(tempfile.gettempdir(), f"potluck-{name}.lock"), thread_local=False)
 
@@ -25,7 +25,7 @@ def acquire(folder: str) -> None:
     try:
         # Another user's lock file cannot be opened, and must not stop this run.
         with contextlib.suppress(PermissionError):
-            _lock_for(folder).acquire(_PATIENCE_SECONDS)
+            _lock_for(folder, os.getpid()).acquire(_PATIENCE_SECONDS)
     except filelock.Timeout:
         raise PotluckError(
             f"another run is training into {folder}, and the two would remove each other's checkpoints. "
@@ -34,4 +34,4 @@ def acquire(folder: str) -> None:
 
 
 def release(folder: str) -> None:
-    _lock_for(folder).release(force=True)
+    _lock_for(folder, os.getpid()).release(force=True)

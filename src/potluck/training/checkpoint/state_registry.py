@@ -14,7 +14,7 @@ from potluck.parallel.strategies.base import Strategy
 from potluck.training import step_hooks
 from potluck.training.checkpoint.broadcaster import StateBroadcaster
 from potluck.training.checkpoint.encoding import StateEncoder
-from potluck.training.checkpoint.hyperparameters import overruled
+from potluck.training.checkpoint.hyperparameters import hyperparameters_of, overruled
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 from potluck.utils.plain_model import plain_state
@@ -78,6 +78,8 @@ class StateRegistry:
         kind = _kind_of(item)
         name = f"{kind} {sum(_kind_of(known) == kind for known in self._objects.values())}"
         self._objects[name] = item
+        if kind in ("optimizer", "scheduler"):
+            self._hyperparameters[name] = hyperparameters_of(item)
         if isinstance(item, Optimizer):
             # Wrappers that skip Optimizer.__init__ take no hooks.
             with contextlib.suppress(AttributeError):
