@@ -86,6 +86,11 @@ def the_best_model():
 
 def a_subclass_with_its_own_step():
     class Own(transformers.Trainer):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            # As a search for hyperparameters does.
+            self.create_accelerator_and_postprocess()
+
         def training_step(self, model, inputs, _):
             self.accelerator.backward(loss := model(**self._prepare_inputs(inputs)).loss)
             return loss.detach()

@@ -51,6 +51,19 @@ def test_ctrl_c_writes_the_trainers_checkpoint_and_it_resumes(shell):
     assert_like_one_process("sft_resumed", "rank0.pt", as_in="sft")
 
 
+@pytest.mark.preloads("transformers")
+def test_a_trainer_that_counts_on_equal_shares_stays_on_accelerate(shell):
+    source = """
+        import transformers
+        from scenarios.with_trainer import arguments, classifier
+        (args := arguments()).num_generations = 4
+        print(type(transformers.Trainer(classifier(), args).accelerator).__module__)
+    """
+    process = shell.potluck("launch", "--cpu", shell.script(source)).succeeds()
+    assert process.out == "accelerate.accelerator\n"
+    assert "this Trainer stays on Accelerate: it compares groups" in process.err
+
+
 FOR_TORCHRUN = """
     import os, torch, torch.distributed as dist
 

@@ -49,6 +49,8 @@ def _obstacle(kind: type, stock: type, arguments: Any) -> str | None:
             return f"its arguments ask for {name}."
     if getattr(arguments, "train_sampling_strategy", None) == "batch_rebalance":
         return "its arguments ask for batch_rebalance."
+    if getattr(arguments, "num_generations", None):
+        return "it compares groups of generations, which it finds by counting on equal shares."
     if (strategy := (settings.read_file() | find_process_info().command_line).get("strategy")) in ("shard", "split"):
         return f"Potluck cannot {strategy} a Trainer's model."
     return None

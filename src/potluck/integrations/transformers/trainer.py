@@ -124,11 +124,12 @@ class Trainer(transformers.Trainer):
         self._late_logs = LateLogs(self, self._runtime)
         self._interruption = Interruption(self._runtime)
         self._saved_step: int | None = None
-        # Around a subclass's own methods, which need not call these classes'.
+        # Around a subclass's own methods, which need not call these classes'. A search comes here for each trial.
+        own = type(self)
         self.__dict__.update(
-            training_step=functools.partial(self._weighted_step, self.training_step),
-            compute_loss=self._counting_own_labels()(self.compute_loss),
-            _load_best_model=functools.partial(self._load_best_on_main, self._load_best_model),
+            training_step=functools.partial(self._weighted_step, own.training_step.__get__(self)),
+            compute_loss=self._counting_own_labels()(own.compute_loss.__get__(self)),
+            _load_best_model=functools.partial(self._load_best_on_main, own._load_best_model.__get__(self)),
         )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -149,10 +150,8 @@ class Trainer(transformers.Trainer):
                 folder = stack.enter_context(
                     broadcast_files(runtime.process, self._to_resume_from(resume_from_checkpoint))
                 )
-                self._train_batch_size, self._first_ranks = self._batch_to_keep or (
-                    self._train_batch_size,
-                    runtime.comm.size,
-                )
+                as_given = self._train_batch_size, runtime.comm.size
+                self._train_batch_size, self._first_ranks = self._batch_to_keep or as_given
             stack.enter_context(self._interruption.listening())
             try:
                 output = super().train(folder, *args, **kwargs)
