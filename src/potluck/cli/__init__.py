@@ -51,7 +51,7 @@ def _root(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         # As for standard error. On Windows, a pipe or a file gets the system's code page.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:]
