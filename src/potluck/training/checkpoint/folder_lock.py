@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 6
 @functools.cache
 def _lock_for(folder: str, pid: int) -> filelock.BaseFileLock:
     """One for each process. It lies outside the folder, which scripts expect to hold only checkpoints."""
-    name = hashlib.sha256(os.fsencode(os.path.normcase(os.path.realpath(folder)))).hexdigest()[:32]
+    name = hashlib.sha256(os.fsencode(os.path.normcase(os.path.abspath(folder)))).hexdigest()[:32]
     return filelock.FileLock(os.path.join(tempfile.gettempdir(), f"potluck-{name}.lock"), thread_local=False)
 
 
