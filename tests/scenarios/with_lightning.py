@@ -34,8 +34,9 @@ class Net(lightning.LightningModule):
     def predict_step(self, batch):
         return self.layers(batch[0])
 
-    def on_train_batch_end(self, *_):
-        churn.after_step(self.global_step)
+    def on_train_batch_end(self, outputs, batch, number):
+        if (number + 1) % self.trainer.accumulate_grad_batches == 0:
+            churn.after_step(self.global_step)
 
     def configure_optimizers(self):
         optimizer = sgd(self)
@@ -161,6 +162,15 @@ def through_churn(strategy):
     return outcome(first)[0], outcome(trainer)[0]
 
 
+def regrouping(strategy):
+    best = ModelCheckpoint(monitor="loss", save_top_k=2)
+    trainer = trainer_with(
+        strategy, max_epochs=4, accumulate_grad_batches=2, enable_checkpointing=True, callbacks=[best]
+    )
+    trainer.fit(Net(nn.BatchNorm1d(6)), batches(46, 6, shuffle=True), batches(9, 4))
+    return outcome(trainer)[0], best.best_model_score
+
+
 def interrupted(strategy):
     """In the middle of an epoch, at its last batch, and at the last of all."""
 
@@ -206,7 +216,8 @@ def main(task):
     from potluck.lightning import PotluckStrategy
 
     functions = {
-        "churn": [through_churn],
+        "through_churn": [through_churn],
+        "regrouping": [regrouping],
         "pool": LIKE_ONE_PROCESS,
         "even": [a_loss_over_the_gathered_batch, interrupted],
     }[task]

@@ -119,6 +119,15 @@ def through_churn(Trainer):
     return first.model.state_dict(), trainer.model.state_dict()
 
 
+def regrouping(Trainer):
+    args = arguments(
+        gradient_accumulation_steps=2, num_train_epochs=4, optim="adamw_torch", learning_rate=0.01, adam_epsilon=1e-3
+    )
+    trainer = Trainer(classifier(), args, train_dataset=labelled(59), callbacks=[Churn()])
+    trainer.train()
+    return trainer.model.state_dict(), trainer.evaluate(labelled(13))["eval_loss"]
+
+
 def learning(Trainer, sync):
     Path("potluck.toml").write_text(f'sync = "{sync}"')
     args = arguments(optim="adamw_torch", learning_rate=0.02, num_train_epochs=6, gradient_accumulation_steps=2)
@@ -137,13 +146,13 @@ LIKE_ONE_PROCESS = [
 
 
 def main(task):
-    results = {}
-    if task != "churn":
+    results, churning = {}, {"through_churn": through_churn, "regrouping": regrouping}
+    if task not in churning:
         results["unchanged"] = even_batches(transformers.Trainer)
     from potluck.transformers import Trainer
 
-    if task == "churn":
-        results["through_churn"] = through_churn(Trainer)
+    if task in churning:
+        results[task] = churning[task](Trainer)
     else:
         Path("potluck.toml").write_text('sync = "exact"')
         results |= {function.__name__: function(Trainer) for function in LIKE_ONE_PROCESS}

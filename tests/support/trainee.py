@@ -5,6 +5,7 @@ It keeps the number of ranks in the file `size`.
 """
 
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -24,16 +25,19 @@ def train(run, after_step=lambda numbers: None, epochs=EPOCHS, after_backward=la
     model, optimizer, loader = run.prepare(model, sgd(model), DataLoader(data, 6, shuffle=True, **loading))
     for _ in run.epochs(epochs):
         for batch in loader:
+            numbers = run.gather(batch[2]).tolist()
             run.backward(squared_error(model, batch))
             after_backward()
             optimizer.step()
             optimizer.zero_grad()
-            after_step(run.gather(batch[2]).tolist())
+            if run.stepped or run.accumulate > 1:
+                after_step(numbers)
     return run.state_dict(model)
 
 
 def main():
     import potluck
+    from support.churn import is_a_joiner_coming
 
     run = potluck.Run()
     orders = json.loads(Path("orders.json").read_text()) if os.path.exists("orders.json") else {}
@@ -56,9 +60,7 @@ def main():
             time.sleep(0.05)
         if not os.path.exists("go"):
             time.sleep(orders.get("crawl", 0))
-        while run.step == orders.get("await_joiner_at") and not potluck.distributed.launcher_client.messages.get(
-            "restart"
-        ):
+        while run.step >= orders.get("await_joiner_at", math.inf) and run.world_size == 1 and not is_a_joiner_coming():
             time.sleep(0.05)
 
     weights = train(run, after_step, orders.get("epochs", EPOCHS), after_backward, **orders.get("loading", {}))

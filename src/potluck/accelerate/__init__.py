@@ -9,7 +9,7 @@ from potluck.accelerate.utils import *  # noqa: F403
 from potluck.integrations.accelerate.absent import lookup_for
 from potluck.integrations.accelerate.accelerator import Accelerator
 from potluck.integrations.accelerate.helpers import notebook_launcher
-from potluck.integrations.accelerate.loader import skip_first_batches
+from potluck.integrations.accelerate.skipping import skip_first_batches
 
 __all__ = [
     "Accelerator",

@@ -12,11 +12,14 @@ def host(
     context: typer.Context,
     script: common.Script,
     arguments: common.Arguments = None,
-    listen: Annotated[str | None, typer.Option(metavar="ADDR:PORT", help="Take connections here.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="ADDR:PORT", help="Default: 0.0.0.0:8765.")] = None,
     relay: Annotated[str | None, typer.Option(metavar="URL", help="Meet the others at this relay.")] = None,
     public_url: Annotated[str | None, typer.Option(metavar="URL", help="What joiners dial, if it differs.")] = None,
     tunnel: Annotated[bool, typer.Option("--tunnel", help="Get a public address from cloudflared.")] = False,
     share_files: Annotated[bool, typer.Option(help="Let joiners fetch this folder's files.")] = True,
+    share: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Offer this file or folder too, at any size. Repeatable.")
+    ] = None,
     machines: Annotated[int, typer.Option(metavar="N", help="Begin when N are in, this one included.")] = 2,
     invite_file: Annotated[Path | None, typer.Option(metavar="F", help="Write the invite here too.")] = None,
     wait: common.Wait = 30,
@@ -48,4 +51,4 @@ def host(
     endpoint = plan_endpoint(listen, relay, public_url, tunnel, invite_file, wait)
     whole_number("--machines", machines)
     job = plan_job(script, arguments or [], only_settings(context.params), cpu)
-    common.run(lambda: host_pool(job, endpoint, machines, share_files))
+    common.run(lambda: host_pool(job, endpoint, machines, share_files, share or ()))

@@ -1,12 +1,13 @@
-import dataclasses
+import functools
 from typing import Annotated
 
 import typer
 
 from potluck.cli import common
 from potluck.launcher.job import plan_job
+from potluck.utils.log import say
 
-_FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--verbose", "--help", "-h")
+_FLAGS_WITHOUT_VALUE = ("--cpu", "--yes", "-y", "--install", "--verbose", "--help", "-h")
 
 
 def join(
@@ -16,7 +17,13 @@ def join(
     ] = None,
     arguments: common.Arguments = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Fetch and run the host's files without asking.")] = False,
-    wait: common.Wait = 60,
+    install: Annotated[
+        bool, typer.Option("--install", help="Install the host's packages in a separate environment without asking.")
+    ] = False,
+    wait: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="How long to wait for the host. Default: 60, and 3600 once in."),
+    ] = None,
     devices: common.Devices = None,
     virtual: common.Virtual = None,
     cpu: common.Cpu = False,
@@ -27,20 +34,28 @@ def join(
 ) -> None:
     """Add this machine to a pool. It only dials out."""
     from potluck.launcher import fetch, pooled
-    from potluck.launcher.join import join_pool, read_invite
+    from potluck.launcher.fetched_program import fetch_program
+    from potluck.launcher.join import PATIENCE, ProgramChangedError, join_pool, read_invite
 
     decoded = read_invite(invite)
     pooled.mention_notebook_terms()
     flags = {"devices": devices, "virtual": virtual, "precision": precision, "memory": memory, "speeds": speeds}
-    if script is None:
-        listing, folder = common.run(lambda: fetch.read_listing(decoded, wait)), fetch.folder_for(decoded)
-        fetch.ask_consent(listing, folder, yes)
-        common.run(lambda: fetch.fetch_files(decoded, wait, listing, folder))
-        job = plan_job(str(folder / listing.script), listing.arguments, flags, cpu)
-        job = dataclasses.replace(job, folder=str(folder))
-    else:
+    if script is not None:
         job = plan_job(script, arguments or [], flags, cpu)
-    common.run(lambda: join_pool(job, decoded, wait))
+        return common.run(lambda: join_pool(job, decoded, wait))
+    ask = None if yes else functools.partial(fetch.ask_consent, without_a_terminal="Add --yes.")
+    while True:
+        fetched = fetch_program(common.run, decoded, PATIENCE if wait is None else wait, ask, install, "--install")
+        job = fetched.place(plan_job(fetched.script, fetched.arguments, flags, cpu))
+        try:
+            return common.run(functools.partial(join_pool, job, decoded, wait))
+        except ProgramChangedError as error:
+            say(str(error))
+        # A flag agrees to the code that was offered then.
+        ask, install = (
+            functools.partial(fetch.ask_consent, without_a_terminal="Join again to get the new files."),
+            False,
+        )
 
 
 def options_first(words: list[str]) -> list[str]:

@@ -42,6 +42,13 @@ class ProcessInfo:
     snapshot_dir: str | None = None
     #: The ranks that the pool began with.
     first_world_size: int | None = None
+    #: For a machine that joins while the others train: what rank 0 began with. Its rank is provisional until then.
+    welcome: dict[str, Any] | None = None
+
+    @property
+    def is_loading(self) -> bool:
+        """It runs its script alone, up to the training loop."""
+        return self.welcome is not None
 
     @property
     def spans_machines(self) -> bool:

@@ -1,5 +1,7 @@
 """The hooks by which the parts of a run follow the script's loops."""
 
+from typing import Any
+
 from potluck.data.loader_pass import LoaderPass
 
 
@@ -29,3 +31,9 @@ class Callback:
 
         `label` names the call, for a collective.
         """
+
+    def shared_state(self) -> Any:
+        """What must be the same on all ranks, as plain values and tensors. A pool's newcomers get rank 0's."""
+
+    def on_regroup(self, state: Any) -> None:
+        """A pool's ranks have changed. `state` is rank 0's `shared_state`."""

@@ -42,6 +42,8 @@ class EpochTracker(Callback):
         #: A checkpoint left the run part of the way through its data, and `run.epochs` has yet to take it there.
         self.must_seek = False
         self.changes: Changes | None = None
+        #: Called as `run.epochs` begins. A pool's latecomer gets its state there.
+        self.before_epochs: Callable[[], None] = lambda: None
         self._changes_at_epoch_start: dict[str, Any] | None = None
         self._changes_awaited: dict[str, Any] | None = None
         self._loop_tracker = loop_tracker
@@ -78,6 +80,7 @@ class EpochTracker(Callback):
 
         With `until`, `count` is only an estimate, and the last epoch may end in the middle of a pass.
         """
+        self.before_epochs()
         sought, before = self._sought, (self._stage, self.epoch, self._awaited, self.must_seek)
         call, is_done = until or (f"run.epochs({count})", lambda: self.epoch >= count)
         self._stage += 1

@@ -3,20 +3,22 @@
 import math
 import time
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
 from potluck.data import randomness
-from potluck.distributed.communicator import Communicator
-from potluck.utils import tree, wire
+from potluck.utils import tree
 from potluck.utils.tensor_bytes import bytes_of
 
 _MOST_SAMPLES = 50_000
 _SECONDS = 2.0
+#: These show which fields change from read to read, as a time or an unseeded augmentation does.
+_READ_TWICE = 16
+_MOST_FIELDS, _WHOLE = 32, "a sample"
 # Unlike CPUs round a transform differently, so floating-point values are compared loosely.
 _TOLERANCE = 1e-5
 
@@ -38,8 +40,10 @@ def digest(sample: Any) -> Digest:
             checksum = zlib.crc32(repr(tuple(node.shape)).encode(), checksum)
             if node.is_floating_point():
                 values = node.detach().cpu().double().flatten().nan_to_num(1.0, 2.0, 3.0)
-                total += float(values @ torch.linspace(1, 2, len(values), dtype=torch.double)) * (1 + checksum % 7)
-                scale += float(torch.linalg.vector_norm(values)) * 7
+                weighted = float(values @ torch.linspace(1, 2, len(values), dtype=torch.double)) * (1 + checksum % 7)
+                # By its logarithm, or one huge field, such as a Unix time, would hide the others in its tolerance.
+                if 0 < (norm := float(torch.linalg.vector_norm(values))) < math.inf:
+                    total, scale = total + weighted / norm * math.log1p(norm), scale + 7 * math.log1p(norm)
             else:
                 checksum = zlib.crc32(bytes_of(node), checksum)
         elif isinstance(node, bool | int | str | bytes):
@@ -61,37 +65,75 @@ def is_plain(dataset: Any) -> bool:
     return type(dataset) in (TensorDataset, list, tuple, torch.Tensor, np.ndarray)
 
 
-def first_difference(dataset: Any, comm: Communicator, exhaustive: bool) -> tuple[int, int] | None:
-    """A rank and a sample at which it differs from rank 0. Samples are spread evenly, as many as time allows."""
-    size = len(dataset)
-    stride = next(step for step in range(max(1, int(size * 0.618)), 2 * size + 2) if math.gcd(step, size) == 1)
-    indices = [position * stride % size for position in range(min(size, _MOST_SAMPLES if exhaustive else 16))]
-    mine = torch.tensor(_probe(dataset, indices), dtype=torch.double, device="cpu")
-    main, *others = (
-        wire.decode(raw).tolist() for raw in comm.all_gather_bytes("run.prepare's look at data", wire.encode(mine))
-    )
-    for rank, digests in enumerate(others, start=1):
-        for index, one, other in zip(indices, main, digests, strict=False):
-            if not agree(one, other):
-                return rank, index
-    return None
+class Probe(NamedTuple):
+    """Digests of a data set's samples, which are spread evenly."""
+
+    #: One row for each sample, in the order of `_indices`.
+    digests: torch.Tensor
+    #: The fields that are in no digest, each with why.
+    left_out: dict[str, str]
 
 
-def _probe(dataset: Any, indices: list[int]) -> list[Digest]:
-    def read(limit: int) -> list[Digest]:
+def probe(dataset: Any, exhaustive: bool) -> Probe:
+    """As many samples as time allows."""
+    indices, left_out = _indices(len(dataset), _MOST_SAMPLES if exhaustive else 16), dict[str, str]()
+
+    def read(limit: int) -> Iterator[dict[str, Any]]:
         randomness.seed_all(0)
-        digests, deadline = [], time.monotonic() + _SECONDS
+        deadline = time.monotonic() + _SECONDS
         for index in indices[:limit]:
-            digests.append(digest(dataset[index]))
+            yield _fields_of(dataset[index])
             if time.monotonic() > deadline:
-                break
-        return digests
+                return
 
     with randomness.set_aside():
         try:
-            digests = read(len(indices))
-            # Augmentation from a generator of its own differs on every read, and says nothing of the data.
-            return digests if all(map(agree, digests, read(32))) else []
+            first = [{name: digest(field) for name, field in fields.items()} for fields in read(_READ_TWICE)]
+            for earlier, fields in zip(first, read(len(first)), strict=False):
+                for name, field in fields.items():
+                    if _is_opaque(field):
+                        left_out[name] = f"it is a {type(field).__name__}"
+                    elif earlier.get(name) != digest(field):
+                        left_out[name] = "it differs on each read"
+            digests = [digest([v for name, v in row.items() if name not in left_out]) for row in read(len(indices))]
         except Exception:
             # Its keys are not 0, 1, 2..., or it opens its files in a worker. The loader reports any real fault.
-            return []
+            digests, left_out = [], {_WHOLE: "it cannot be read by its number here"}
+    return Probe(torch.tensor(digests, dtype=torch.double, device="cpu"), left_out)
+
+
+def first_difference(main: Probe, other: Probe, size: int) -> int | None:
+    """A sample at which they differ."""
+    if main.left_out.keys() != other.left_out.keys():
+        return None
+    rows = zip(_indices(size, len(main.digests)), main.digests.tolist(), other.digests.tolist(), strict=False)
+    return next((index for index, one, theirs in rows if not agree(one, theirs)), None)
+
+
+def _indices(size: int, most: int) -> list[int]:
+    stride = next(step for step in range(max(1, int(size * 0.618)), 2 * size + 2) if math.gcd(step, size) == 1)
+    return [position * stride % size for position in range(min(size, most))]
+
+
+def _fields_of(sample: Any) -> dict[str, Any]:
+    parts = None if _is_a_row(sample) else tree.children(sample)
+    if parts is None and _is_opaque(_as_array(sample)) and hasattr(sample, "__dict__"):
+        # Not its text, which may be a path on this machine.
+        parts = {name: part for name, part in vars(sample).items() if name[0] != "_" and not isinstance(part, str)}
+    if not parts:
+        return {_WHOLE: _as_array(sample)}
+    return {f"field {key!r} of a sample": _as_array(parts[key]) for key in sorted(parts, key=repr)}
+
+
+def _is_a_row(sample: Any) -> bool:
+    return isinstance(sample, list | tuple) and len(sample) > _MOST_FIELDS
+
+
+def _as_array(value: Any) -> Any:
+    """As for a PIL image."""
+    return np.asarray(value) if hasattr(type(value), "__array_interface__") else value
+
+
+def _is_opaque(value: Any) -> bool:
+    known = torch.Tensor, np.ndarray, np.generic, int, float, str, bytes, type(None)
+    return not isinstance(value, known) and tree.children(value) is None

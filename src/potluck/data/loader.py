@@ -1,44 +1,25 @@
 """The prepared loader: the user's DataLoader, yielding this rank's share of each batch, on the device."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from potluck.data import alignment, batch_dims, micro, randomness, streams, workers
+from potluck.data import alignment, batch_dims, randomness, streams, workers
 from potluck.data.batch_sampler import SamplerPass
-from potluck.data.epoch_tracker import EpochTracker
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass, LoaderPosition
 from potluck.data.loader_proxy import LoaderProxy
-from potluck.data.loop_tracker import LoopTracker
+from potluck.data.members import Members
 from potluck.data.samplers import EpochSetter, SamplerState
-from potluck.data.shares import Proportions, Share
-from potluck.distributed.communicator import Communicator
-from potluck.distributed.stop_signal import StopSignal
+from potluck.data.shares import Share
 from potluck.utils import wire
 from potluck.utils.compat import torch_compat
-from potluck.utils.log import Notes
 
-
-@dataclass(frozen=True)
-class LoaderContext:
-    """What all of a run's loaders have in common."""
-
-    comm: Communicator
-    device: torch.device
-    proportions: Proportions
-    loop_tracker: LoopTracker
-    epoch_tracker: EpochTracker
-    notes: Notes
-    #: Accumulation must know which batch is the last before the loop asks for another.
-    marks_last: bool
-    micro_batches: micro.MicroBatches
-    #: Puts a batch on the device.
-    batch_to_device: Callable[[Any, LoaderPass], Any]
-    stop_signal: StopSignal
+_Batches = Generator[tuple[Any, Share], None, None]
 
 
 def read_ahead(loader: DataLoader[Any]) -> int:
@@ -69,13 +50,19 @@ class PreparedLoader(LoaderProxy):
         self._epochs = EpochSetter(loader)
         self._local_state = SamplerState(loader)
         self._name = context.epoch_tracker.register(self)
+        self._ready_made = loader.batch_sampler is None
+        self._batch_dim = batch_dim
+        self._has_seeded_workers = False
+        self._passes = 0
+        self._fit_to_ranks(most_read_ahead, persists)
+
+    def _fit_to_ranks(self, most_read_ahead: int, persists: bool) -> None:
+        loader, context = self._plain, self._context
         self._lead = 256 + most_read_ahead if context.comm.size > 1 else int(context.marks_last)
         self._ahead = most_read_ahead
         self._persists = persists
         self._slicer: streams.SlicingCollate | None = None
-        self._ready_made = loader.batch_sampler is None
-        self._has_seeded_workers = False
-        self._passes = 0
+        self._fitted_at = self._members_now()
         changes: dict[str, Any] = {"worker_init_fn": workers.ignoring_ctrl_c(loader)}
         if self._is_stream or self._ready_made:
             compared = self._is_stream and context.comm.size > 1
@@ -85,11 +72,15 @@ class PreparedLoader(LoaderProxy):
                 context.comm.data_parallel_rank,
                 self._ready_made,
                 compared,
-                batch_dim,
+                self._batch_dim,
             )
         if not self._is_stream and context.comm.rank > 0:
             changes["generator"] = None
         self._inner = self._copy_loader(**changes)
+
+    def _members_now(self) -> object:
+        members = self._context.members
+        return members and (members().changes, self._context.comm.lost)
 
     def __len__(self) -> int:
         return len(self._plain)
@@ -133,27 +124,59 @@ class PreparedLoader(LoaderProxy):
         return self._open(start, resumes=True)
 
     def _open(self, start: LoaderPosition, resumes: bool) -> Iterator[Any]:
-        context, sampler_pass = self._context, None
+        context = self._context
+        loop = LoaderPass(self._name, start, length_of(self._plain), context.loop_tracker.moment)
+        loop.batches, loop.samples, loop.has_trained = start.batches, start.samples, start.batches > 0
+        batches = self._batches_from(start, loop, resumes)
+        if context.members is not None:
+            batches = self._through_changes(batches, loop, context.members())
+        return self._loop(batches, loop, resumes)
+
+    def _batches_from(self, start: LoaderPosition, loop: LoaderPass, resumes: bool) -> _Batches:
+        context = self._context
+        if self._fitted_at != self._members_now():
+            mine = read_ahead(self._plain), self._plain.persistent_workers
+            ahead, persists = zip(*context.comm.all_gather_json("a loader's new ranks", mine), strict=True)
+            self._fit_to_ranks(max(ahead), any(persists))
         self._epochs.begin_pass()
         self._passes += 1
         # Workers cut with their own copy of the slicer, made when they start.
         if self._slicer is not None and not (self._persists and self._has_seeded_workers):
             self._slicer.proportions, self._slicer.rank = context.proportions.current, context.comm.data_parallel_rank
         if self._is_stream:
-            batches = self._open_stream(start)
-        else:
-            self.diverge_from_main()
-            sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
-            indices = functools.partial(sampler_pass.start, self._ready_made)
-            batches = self._with_shares(self._load(indices), sampler_pass)
-            if resumes and not sampler_pass.catch_up():
-                context.notes.once(
-                    "a loader's order is not the one in the checkpoint, so this epoch may repeat or miss samples. "
-                    "Keep the data the same, and let the sampler shuffle a fresh list for each epoch."
-                )
-        loop = LoaderPass(self._name, start, length_of(self._plain), context.loop_tracker.moment)
-        loop.batches, loop.samples, loop.has_trained = start.batches, start.samples, start.batches > 0
-        return self._loop(batches, loop, sampler_pass, resumes)
+            return self._open_stream(start)
+        self.diverge_from_main()
+        sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
+        loop.abandon = sampler_pass.abandon
+        batches = self._with_shares(self._load(functools.partial(sampler_pass.start, self._ready_made)), sampler_pass)
+        if resumes and not sampler_pass.catch_up():
+            context.notes.once(
+                "a loader's order is not the one in the checkpoint, so this epoch may repeat or miss samples. "
+                "Keep the data the same, and let the sampler shuffle a fresh list for each epoch."
+            )
+        return batches
+
+    def _through_changes(self, batches: _Batches, loop: LoaderPass, members: Members) -> _Batches:
+        """When a pool's members change, every rank opens the pass again at its position, as a newcomer does."""
+        can_cut = not (self._is_stream or self._ready_made)
+        while True:
+            if not members.before_batch(loop, can_cut):
+                if (loaded := next(batches, None)) is None:
+                    return
+                if not members.is_stale(loop, loaded[1]):
+                    yield loaded
+                    continue
+            batches.close()
+            generators = members.change(loop)
+            start = dataclasses.replace(loop.start, batches=loop.batches, samples=loop.samples)
+            self.restore(start.loader)
+            randomness.set_states(start.at_open)
+            self._fitted_at = None
+            batches = self._batches_from(start, loop, resumes=True)
+            # At its start, the pass has just drawn what it drew the first time.
+            if loop.samples:
+                randomness.restore_rank(generators, self._context.device)
+                self.diverge_from_main(loop.batches)
 
     def _load(self, indices: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         if not self._inner.num_workers:
@@ -183,14 +206,14 @@ class PreparedLoader(LoaderProxy):
             inner.generator = generator
             self._has_seeded_workers = torch_compat.has_persistent_workers(inner)
 
-    def _with_shares(self, batches: Iterator[Any], sampler_pass: SamplerPass) -> Iterator[tuple[Any, Share]]:
+    def _with_shares(self, batches: Iterator[Any], sampler_pass: SamplerPass) -> _Batches:
         for batch in batches:
             share = sampler_pass.next_share()
             if self._ready_made:
                 batch, share.sizes = batch[0], tuple(batch[1])
             yield batch, share
 
-    def _open_stream(self, start: LoaderPosition) -> Iterator[tuple[Any, Share]]:
+    def _open_stream(self, start: LoaderPosition) -> _Batches:
         comm, generator = self._context.comm, self._plain.generator
         if comm.size > 1:
             mine = randomness.get_states(), generator.get_state() if generator else None
@@ -214,9 +237,7 @@ class PreparedLoader(LoaderProxy):
         if doubt := batch_dims.doubt_about(batch, max(share.size, 1), self._context.micro_batches.models):
             self._context.notes.warn(doubt)
 
-    def _loop(
-        self, batches: Iterator[tuple[Any, Share]], loop: LoaderPass, sampler_pass: SamplerPass | None, resumes: bool
-    ) -> Iterator[Any]:
+    def _loop(self, batches: _Batches, loop: LoaderPass, resumes: bool) -> Iterator[Any]:
         context, loop_tracker, callbacks = (
             self._context,
             self._context.loop_tracker,
@@ -252,8 +273,9 @@ class PreparedLoader(LoaderProxy):
             was_a_peek = loop.batches == loop.start.batches + 1 and not (loop.is_finished or loop.batch_is_spent)
             self._epochs.end_pass(was_a_peek)
             self._passes -= was_a_peek
-            if sampler_pass is not None and not loop.is_finished:
-                sampler_pass.abandon()
+            abandon, loop.abandon = loop.abandon, None
+            if abandon is not None and not loop.is_finished:
+                abandon()
             if was_a_peek and resumes:
                 loop.has_trained = False
                 context.epoch_tracker.put_back(self._name, loop.start)

@@ -1,5 +1,6 @@
 """One loop over a loader, and the position from which it can be resumed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -58,3 +59,5 @@ class LoaderPass:
     had_filler: bool = False
     is_open: bool = True
     is_finished: bool = False
+    #: Called if the loop ends early.
+    abandon: Callable[[], None] | None = None

@@ -1,7 +1,7 @@
 """Brings the ranks' results together: `run.gather` and `run.mean`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from potluck.utils.errors import PotluckError, SettingError
 
 #: Takes this rank's tensor, the joined one, and this rank's rows in it.
 Attach = Callable[[Tensor, Tensor, slice], Tensor]
+#: Called after the exchange. It gives the ranks whose values do not count, because a machine has been lost.
+LeftOut = Callable[[], Container[int]]
 
 
 def weight_of(share: Share | None, count: Any) -> float:
@@ -31,14 +33,15 @@ def weight_of(share: Share | None, count: Any) -> float:
     return 0.0 if share is not None and share.size == 0 else weight
 
 
-def mean(value: Any, weight: float, comm: Communicator) -> Any:
+def mean(value: Any, weight: float, comm: Communicator, left_out: LeftOut = tuple) -> Any:
     """All of a nested value's numbers travel together. One rank alone leaves its tensors where they are."""
     given = tree.leaves(value)
     means = [_as_tensor(leaf) for leaf in given]
     if comm.size > 1:
         mine = [part.double() for part in transfer.Download(means).wait()]
         messages = comm.one_per_share(comm.all_gather_bytes("run.mean", wire.encode([weight, mine])))
-        reports = [wire.decode(raw) for raw in messages]
+        skipped = left_out()
+        reports = [wire.decode(raw) for rank, raw in enumerate(messages) if rank not in skipped]
         if len({tuple(part.shape for part in theirs) for _, theirs in reports}) > 1:
             raise PotluckError("run.mean got values of different shapes. Pass a mean, or use run.gather for samples.")
         # Left out, not multiplied by zero: the mean of nothing is NaN.
@@ -69,7 +72,12 @@ def _in_the_form_of(value: Any, mean: Tensor) -> Any:
 
 
 def gather(
-    results: Any, share: Share | None, comm: Communicator, pad: float | None, attach: Attach | None = None
+    results: Any,
+    share: Share | None,
+    comm: Communicator,
+    pad: float | None,
+    attach: Attach | None = None,
+    left_out: LeftOut = tuple,
 ) -> Any:
     """With `attach`, tensors that have a gradient keep it."""
     if share is not None and share.padding:
@@ -81,7 +89,8 @@ def gather(
             wire.decode(raw) for raw in comm.one_per_share(comm.all_gather_bytes("run.gather", wire.encode(results)))
         ]
     sizes: list[int | None] = [None] * len(parts) if share is None else list(share.sizes)
-    real = [rank for rank, size in enumerate(sizes) if size != 0] or [0]
+    skipped = left_out()
+    real = [rank for rank, size in enumerate(sizes) if size != 0 and rank not in skipped] or [0]
     mine = real.index(comm.data_parallel_rank) if comm.data_parallel_rank in real else None
     return _Joiner([sizes[rank] for rank in real], mine, pad, attach).join(results, [parts[rank] for rank in real])
 

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,7 @@ class Stream:
             if samples_done < 0:
                 self._batches = itertools.chain([item], batches)
 
-    def read_alone(self, look_ahead: bool) -> Iterator[tuple[Any, Share]]:
+    def read_alone(self, look_ahead: bool) -> Generator[tuple[Any, Share], None, None]:
         current = self._read()
         try:
             while current is not None:
@@ -68,7 +68,7 @@ class Stream:
         finally:
             self._states.hand_back()
 
-    def read_together(self, comm: Communicator) -> Iterator[tuple[Any, Share]]:
+    def read_together(self, comm: Communicator) -> Generator[tuple[Any, Share], None, None]:
         """Reads one batch ahead, so that the ranks can compare it while they work on the one before."""
 
         def read() -> tuple[Any, HeaderExchange]:

@@ -7,7 +7,7 @@ import torch
 from potluck.data.callback import Callback
 from potluck.data.loader_pass import LoaderPass
 from potluck.data.loop_tracker import LoopTracker
-from potluck.distributed.communicator import CommStats
+from potluck.distributed.work import CommStats
 from potluck.hardware.module import module_of
 
 

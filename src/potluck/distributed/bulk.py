@@ -56,6 +56,8 @@ class BulkChannel:
         self.peers = [0] if comm.rank else list(range(1, comm.size))
         #: Bytes that have left for each peer, after compression.
         self.sent = dict.fromkeys(self.peers, 0)
+        #: The part of each link's rate that these messages may use.
+        self.share = 1.0
         self._comm = comm
         self._listener = listener
         self._throttles = {peer: RateController(rate) for peer in self.peers}
@@ -64,7 +66,7 @@ class BulkChannel:
 
     @property
     def rate(self) -> float:
-        return min(throttle.rate for throttle in self._throttles.values())
+        return self.share * min(throttle.rate for throttle in self._throttles.values())
 
     def open(self) -> None:
         """On all ranks: at first, and again once every peer has finished."""
@@ -112,7 +114,7 @@ class BulkChannel:
             for start in range(0, len(body), size):
                 self._send(peer, piece := body[start : start + size])
                 # Time that this thread lost is made up, but never in a long burst.
-                due = max(due, time.monotonic() - 3 * _PIECE_SECONDS) + len(piece) / throttle.rate
+                due = max(due, time.monotonic() - 3 * _PIECE_SECONDS) + len(piece) / (self.share * throttle.rate)
                 time.sleep(max(0.0, due - time.monotonic()))
         self._send(peer, bytearray(_HEADER.size))
 

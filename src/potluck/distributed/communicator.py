@@ -9,17 +9,15 @@ import contextlib
 import json
 import struct
 import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from potluck.distributed import current_call
 from potluck.distributed.bytes_backend import BytesBackend
+from potluck.distributed.work import CommStats, GatherWork, Work
 from potluck.hardware.transfer import Download, copy_to_device
 from potluck.utils.errors import PeerLostError, PoolEndedError, PotluckError
 from potluck.utils.tensor_bytes import bytes_of
@@ -37,102 +35,18 @@ _LENGTH = struct.Struct("<Q")
 _LATEST_EXCHANGES: deque[Any] = deque(maxlen=8)
 
 
-@dataclass
-class CommStats:
-    """What this rank has spent on collectives."""
-
-    waited: float = 0.0
-    sent: int = 0
-    #: Header exchanges that were waited for at once.
-    exchanges: int = 0
-    #: Seconds in shrinking and expanding messages, and in writing checkpoints.
-    coding: float = 0.0
-    saving: float = 0.0
-    #: Called before each one starts, on a device that is slowed on purpose.
-    pace: Callable[[], None] | None = None
-    #: Called when one fails because a rank is gone, in a pool that goes on without it. It does not return.
-    on_peer_lost: Callable[[], None] | None = None
-
-    def start(self, size: int, call: Callable[..., Any], *arguments: Any) -> Any:
-        if self.pace is not None:
-            self.pace()
-        self.sent += size
-        # A pool sends on this thread, and holds it up when the link is full.
-        started = time.perf_counter()
-        work = call(*arguments)
-        self.waited += time.perf_counter() - started
-        return work
-
-    @contextlib.contextmanager
-    def spent_coding(self) -> Iterator[None]:
-        if self.pace is not None:
-            self.pace()
-        started = time.perf_counter()
-        yield
-        if self.pace is not None:
-            self.pace()
-        self.coding += time.perf_counter() - started
-
-
-class Work:
-    """A collective under way."""
-
-    def __init__(self, work: Any, stats: CommStats | None = None, then: Callable[[], object] | None = None) -> None:
-        self._stats = stats
-        self._work = work
-        self._then = then
-
-    def done(self) -> bool:
-        return self._work is None or bool(self._work.is_completed())
-
-    def wait(self) -> None:
-        work, self._work = self._work, None
-        if work is None:
-            return
-        started = time.perf_counter()
-        try:
-            _wait_for(work)
-        except PoolEndedError:
-            if self._stats is not None and self._stats.on_peer_lost is not None:
-                self._stats.on_peer_lost()
-            raise
-        except PotluckError:
-            raise
-        except RuntimeError as error:
-            raise PeerLostError(f"lost contact with another rank: {str(error).splitlines()[0]}") from error
-        if self._stats is not None:
-            self._stats.waited += time.perf_counter() - started
-        if self._then is not None:
-            self._then()
-
-
-def _wait_for(work: Any) -> None:
-    current_call.is_waiting = True
-    try:
-        work.wait()
-    finally:
-        current_call.is_waiting = False
-
-
-class GatherWork:
-    """Every rank's message, on its way."""
-
-    def __init__(self, work: Work, contents: Callable[[], list[bytes]]) -> None:
-        self._work = work
-        self._contents = contents
-
-    def wait(self) -> list[bytes]:
-        self._work.wait()
-        return self._contents()
-
-
 class HeaderExchange:
     """An all-gather of headers, under way."""
 
-    def __init__(self, work: Work, headers: list[torch.Tensor], earlier: Sequence["HeaderExchange"] = ()) -> None:
+    def __init__(
+        self, work: Work, headers: list[torch.Tensor], stats: CommStats, earlier: Sequence["HeaderExchange"] = ()
+    ) -> None:
         self._work = work
+        self._stats = stats
         self._earlier = earlier
         self._headers = headers
+        #: This rank's own header says so.
+        self.is_leaving = False
 
     def done(self) -> bool:
         return self._work.done()
@@ -146,8 +60,14 @@ class HeaderExchange:
         headers = [_HEADER.unpack(header.numpy().data) for header in self._headers]
         if any(header[0] != headers[0][0] for header in headers):
             calls = [[field.rstrip(b"\0").decode(errors="replace") for field in header[:2]] for header in headers]
-            is_secondary = any(label == LEAVING for label, _ in calls)
-            raise (PeerLostError if is_secondary else PotluckError)(describe_mismatch(calls))
+            others = frozenset(rank for rank, (label, _) in enumerate(calls) if label != calls[0][0])
+            leaving = {rank for rank, (label, _) in enumerate(calls) if label == LEAVING}
+            if not (self._stats.tolerates_loss and others == leaving and not self.is_leaving):
+                if self._stats.on_mismatch is not None and not leaving:
+                    self._stats.on_mismatch()
+                raise (PeerLostError if leaving else PotluckError)(describe_mismatch(calls))
+            self._stats.missed.append(others)
+            headers = [headers[0] if rank in others else header for rank, header in enumerate(headers)]
         return [(length, inline[:length]) for _, _, length, inline in headers]
 
 
@@ -170,14 +90,50 @@ class Communicator:
     """
 
     def __init__(self, cpu_group: Any = None) -> None:
-        self.cpu_group = cpu_group
         self.device_group: Any = None
         self.stats = CommStats()
-        self.rank: int = cpu_group.rank() if cpu_group is not None else 0
-        self.size: int = cpu_group.size() if cpu_group is not None else 1
+        #: In a pool, `set_group` may change the ranks while the script runs.
+        self.is_elastic = False
+        #: A newcomer is alone until it has loaded its script, and must not act as the run's rank 0.
+        #: These are the rank and the size that its script sees meanwhile.
+        self.provisional: tuple[int, int] | None = None
+        #: If not None, it collects what `prepare` compares, for ranks that come later.
+        self.prepared: MutableSequence[tuple[str, Any]] | None = None
+        self.set_group(cpu_group)
         #: How many consecutive ranks work on each share of a batch: more than one only under `split`.
         self.ranks_per_share = 1
         self._announced: deque[HeaderExchange] = deque()
+
+    def set_group(self, cpu_group: Any) -> None:
+        self.cpu_group = cpu_group
+        self.rank: int = cpu_group.rank() if cpu_group is not None else 0
+        self.size: int = cpu_group.size() if cpu_group is not None else 1
+        #: The ranks that all know to be lost. Rank 0's messages stand in for theirs.
+        self.lost: frozenset[int] = frozenset()
+        self.stats.missed.clear()
+
+    @property
+    def is_loading(self) -> bool:
+        return self.provisional is not None
+
+    @property
+    def shown_rank(self) -> int:
+        return self.rank if self.provisional is None else self.provisional[0]
+
+    @property
+    def shown_size(self) -> int:
+        return self.size if self.provisional is None else self.provisional[1]
+
+    @property
+    def may_have_peers(self) -> bool:
+        return self.size > 1 or self.is_elastic
+
+    def agree_on_losses(self) -> None:
+        """After collectives that all ranks have waited for since `stats.missed` was cleared."""
+        if missed := self.stats.missed:
+            self.lost = self.lost.union(*missed)
+            if not self.lost:
+                self.all_gather_bytes("counting the ranks")
 
     @property
     def data_parallel_rank(self) -> int:
@@ -196,10 +152,12 @@ class Communicator:
         line = users_line(sys._getframe(1)).encode()[-72:]
         mine = torch.frombuffer(bytearray(_HEADER.pack(label.encode(), line, len(message), message)), dtype=torch.uint8)
         if self.size == 1:
-            return HeaderExchange(Work(None), [mine])
+            return HeaderExchange(Work(None), [mine], self.stats)
         headers = [torch.empty_like(mine) for _ in range(self.size)]
         _LATEST_EXCHANGES.append(work := self.stats.start(_HEADER.size, self.cpu_group.allgather, [headers], [mine]))
-        return HeaderExchange(Work(work, self.stats), headers, earlier)
+        exchange = HeaderExchange(Work(work, self.stats), headers, self.stats, earlier)
+        exchange.is_leaving = label == LEAVING
+        return exchange
 
     def announce(self, label: str) -> None:
         """A header exchange that nobody waits for, before a collective on the device. The next one that is waited
@@ -215,6 +173,14 @@ class Communicator:
         if self.size == 1:
             return [message]
         self.stats.exchanges += 1
+        self.stats.missed.clear()
+        messages = self._all_gather_bytes(label, message)
+        self.agree_on_losses()
+        if self.lost and self.stats.on_stand_in is not None:
+            self.stats.on_stand_in(label)
+        return [messages[0] if rank in self.lost else theirs for rank, theirs in enumerate(messages)]
+
+    def _all_gather_bytes(self, label: str, message: bytes) -> list[bytes]:
         starts = self.exchange_headers(label, message).wait()
         longest = max(length for length, _ in starts)
         if longest <= _INLINE:
@@ -231,7 +197,9 @@ class Communicator:
             return message
         if self.rank == 0 and self.stats.on_peer_lost is not None:
             return self._broadcast_despite_lost_peer(label, message)
+        self.stats.missed.clear()
         length, inline = self.exchange_headers(label, message if self.rank == 0 else b"").wait()[0]
+        self.agree_on_losses()
         if length <= _INLINE:
             return inline
         buffer = torch.frombuffer(bytearray(message if self.rank == 0 else length), dtype=torch.uint8)

@@ -12,6 +12,8 @@ _UNNAMED = "a loader's loop"
 name = _UNNAMED
 #: It waits for one of the communicator's collectives.
 is_waiting = False
+#: Potluck is starting a collective; and one has been started by other code, as by `dist.all_reduce`.
+is_starting = script_has_collectives = False
 
 
 def named(label: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:

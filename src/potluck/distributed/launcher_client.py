@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -25,6 +26,14 @@ RUNNING, SAVES = "running", "saves"
 ALONE = "alone"
 #: From rank 0 of a pool: training has begun, with the text RESUMABLE or why it is not; a machine only slows it.
 TRAINING, RESUMABLE, STRAGGLER = "training", "resumable", "straggler"
+#: From rank 0 of a pool: it has long waited for a rank; and whether members can change without a restart, which is
+#: so if the text holds what a latecomer needs to load its script.
+AWAITED, WELCOME = "awaited", "welcome"
+#: It has left its group, or has loaded its script, and waits for a place in the next. Rank 0's status says whether
+#: newcomers can come in at this point.
+READY = "ready"
+#: The start of a topic on which the launcher tells rank 0 how to reach a machine that is loading.
+SIDE_LINE = "side line"
 #: How it can end: it failed; it failed only because another rank did; it was asked to stop; its pool starts again.
 FAILED, PEER_LOST, STOPPED, RESTARTING = "failed", "peer lost", "stopped", "restarting"
 SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to stop at once."
@@ -33,6 +42,8 @@ SAVING_NOTICE = "saving at the next step, then stopping. Press Ctrl-C again to s
 messages: dict[str, Any] = {}
 #: In a pool, what to do when one of torch's own collectives finds a rank gone.
 on_peer_lost: Callable[[], None] | None = None
+#: Whether a failure of the script may just come from a lost machine's missing results.
+may_lack_results = False
 #: Called when the script ends with an exception, or is interrupted.
 on_failure: Callable[[], None] | None = None
 _connection: socket.socket | None = None
@@ -59,6 +70,14 @@ def report(kind: str, text: str = "", status: int = 1, culprit: int | None = Non
     if _connection is not None:
         with contextlib.suppress(OSError):
             _connection.sendall(json.dumps([kind, text[-100_000:], status, culprit]).encode() + b"\n")
+
+
+def wait_for(topic: str) -> Any:
+    """The launcher's next message on it."""
+    # Polled, since on Windows Ctrl-C does not end a wait for a lock.
+    while topic not in messages:
+        time.sleep(0.002)
+    return messages.pop(topic)
 
 
 def exit_to_restart() -> NoReturn:

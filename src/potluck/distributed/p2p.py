@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from potluck.distributed.communicator import Communicator, Work
+from potluck.distributed.communicator import Communicator
+from potluck.distributed.work import Work
 from potluck.hardware.memory import in_cpu_memory
 from potluck.hardware.transfer import Download, copy_to_device, staging_like
 from potluck.utils.tensor_bytes import bytes_of

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,26 +44,54 @@ class _DefaultGroup:
 _default_group: _DefaultGroup | None = None
 
 
-def connect(info: ProcessInfo, device: torch.device, notes: Notes) -> Communicator:
+def connect(info: ProcessInfo, device: torch.device, notes: Notes, is_elastic: bool = False) -> Communicator:
+    """`is_elastic`: other ranks may come later, so even one alone opens a group."""
     global _default_group
     is_ours = not (dist.is_available() and dist.is_initialized())
-    if is_ours and info.world_size == 1:
+    if is_ours and info.world_size == 1 and not is_elastic:
         return Communicator()
     status_store = _open_default_group(info) if is_ours else None
     carries_cpu = any(name in dist.get_backend() for name in ("gloo", "potluck"))
     comm = Communicator(dist.group.WORLD if carries_cpu else dist.new_group(backend="gloo", timeout=_PATIENCE))
+    comm.is_elastic, comm.provisional = is_elastic, (info.rank, info.world_size) if info.is_loading else None
     if _default_group is None:
         status_store = status_store or C10dStatusStore(torch_compat.default_store(), comm.rank)
         _default_group = _DefaultGroup(
             comm, Watchdog(status_store, comm.rank, comm.size, notes), is_ours, dist.group.WORLD
         )
         atexit.register(_barrier_at_exit, _default_group)
+    if is_elastic:
+        _default_group.comm = comm
     _default_group.groups.append(comm)
     comm.device_group = open_direct_group(comm, info, device, notes, _PATIENCE)
     direct = "" if comm.device_group is None else f" and {dist.get_backend(comm.device_group)}"
     debug(f"connected to {comm.size} ranks by {dist.get_backend(comm.cpu_group)}{direct}, on {device}")
     torch_compat.demote_gloo_threads()
     return comm
+
+
+def can_replace_default_group() -> bool:
+    return not dist.is_initialized() or (_default_group is not None and _default_group.is_ours)
+
+
+def leave_group() -> None:
+    """In a pool, once this rank has waited for all of its collectives. `join_group` must follow."""
+    from potluck.distributed.pool.backend import close_mailbox
+
+    assert _default_group is not None
+    _default_group.watchdog.stop()
+    close_mailbox()
+    dist.destroy_process_group()
+    _default_group.groups = [_default_group.comm]
+
+
+def join_group(info: ProcessInfo, notes: Notes) -> Any:
+    """Open torch's default group anew, with the pool's new members."""
+    status_store = _open_default_group(info)
+    assert _default_group is not None and status_store is not None
+    _default_group.watchdog = Watchdog(status_store, info.rank, info.world_size, notes)
+    _default_group.default = dist.group.WORLD
+    return dist.group.WORLD
 
 
 def subgroup(comm: Communicator, parts: list[list[int]]) -> Communicator:
@@ -98,7 +127,7 @@ def duplicate(comm: Communicator) -> Communicator:
 
 def at_clean_end(comm: Communicator, exit_hook: Callable[[], None]) -> None:
     """Have this called, on all ranks together, if they all reach the end of the script."""
-    if _default_group is not None and comm.size > 1:
+    if _default_group is not None and comm.may_have_peers:
         _default_group.exit_hook.append(exit_hook)
     else:
         owner = os.getpid()
@@ -155,7 +184,7 @@ def _barrier_at_exit(state: _DefaultGroup) -> None:
         return
     try:
         for comm in state.groups:
-            comm.stats.on_peer_lost = None
+            comm.stats.on_peer_lost = comm.stats.on_mismatch = comm.stats.on_stand_in = None
         if has_crashed():
             return
         # The script may have closed the group itself.

@@ -5,9 +5,10 @@ import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from potluck.distributed import launcher_client
+from potluck.utils.log import Notes
 
 
 class Stopped(SystemExit):
@@ -37,7 +38,14 @@ class StopSignal:
     def is_wanted(self) -> bool:
         return bool(self.asked or self.agreed)
 
-    def listen(self, is_training: Callable[[], bool], alone: bool) -> bool:
+    def stop(self, message: str, notes: Notes) -> NoReturn:
+        """Once the run has saved. Under a launcher, that says the message."""
+        if not launcher_client.is_connected():
+            notes.once(message)
+        number, self.asked, self.agreed = self.agreed, 0, 0
+        raise Stopped(number, message)
+
+    def listen(self, is_training: Callable[[], bool], is_alone: Callable[[], bool]) -> bool:
         """Outside training, and the second time, a signal does what it did before. Says whether this could be set."""
         if threading.current_thread() is not threading.main_thread():
             return False
@@ -49,7 +57,7 @@ class StopSignal:
             if self.asked and launcher_client.is_connected():
                 return
             if not self.asked and is_training():
-                self.asked, self.agreed = number, number if alone else self.agreed
+                self.asked, self.agreed = number, number if is_alone() else self.agreed
                 if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
                     # The signal may have killed a DataLoader's workers, and torch would raise that in mid-step.
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -25,6 +25,8 @@ END = "the end of the script"
 _TICK_SECONDS = 0.4
 _STALL_SECONDS = 1.0
 _SLOW_SECONDS = 10.0
+#: How often rank 0 tells its launcher whom it waits for. A pool's host drops a machine that hangs.
+_WORD_SECONDS = 2.0
 #: What the other ranks posted may be out of date, so it must be seen this many times running.
 _SIGHTINGS = 3
 _C10D = dist.distributed_c10d.__file__ if dist.is_available() else ""
@@ -33,6 +35,7 @@ _C10D = dist.distributed_c10d.__file__ if dist.is_available() else ""
 class StatusStore(Protocol):
     def post(self, notice: bytes) -> None: ...
     def notice_of(self, rank: int) -> bytes | None: ...
+    def is_lost(self, rank: int) -> bool: ...
     def is_receiving(self) -> bool:
         """Data is arriving, and a notice may be queued behind it."""
 
@@ -48,6 +51,9 @@ class C10dStatusStore:
     def notice_of(self, rank: int) -> bytes | None:
         key = f"potluck/status/{rank}"
         return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+    def is_lost(self, rank: int) -> bool:
+        return False
 
     def is_receiving(self) -> bool:
         return False
@@ -69,6 +75,7 @@ class Watchdog:
         self._rank = rank
         self._size = size
         self._stop = threading.Event()
+        self._next_word = 0.0
         self._next_report: dict[tuple[str, tuple[int, ...]], float] = {}
         self._thread = threading.Thread(target=self._watch_quietly, name="potluck-watchdog", daemon=True)
         try:
@@ -119,15 +126,20 @@ class Watchdog:
         return None if fields is None else RankStatus(*fields)
 
     def _judge(self, statuses: list[RankStatus | None], mine: RankStatus, waited: float) -> None:
-        waiting = {rank: status for rank, status in enumerate(statuses) if status is not None and status.call}
+        ranks = [rank for rank in range(self._size) if not self._status_store.is_lost(rank)]
+        waiting = {rank: status for rank in ranks if (status := statuses[rank]) is not None and status.call}
         kinds = {status.kind for status in waiting.values()}
-        if len(waiting) == self._size:
+        if len(waiting) == len(ranks):
             if len(kinds) > 1 and None not in kinds and len({status.started for status in waiting.values()}) == 1:
                 _abort(describe_mismatch([(status.call or "", status.line) for status in waiting.values()]))
             return
-        awaited = [rank for rank in range(self._size) if rank not in waiting]
+        awaited = [rank for rank in ranks if rank not in waiting]
         if self._status_store.is_receiving() and any(statuses[rank] is None for rank in awaited):
             return
+        if self._rank == 0 and time.monotonic() >= self._next_word:
+            self._next_word = time.monotonic() + _WORD_SECONDS
+            for rank in awaited:
+                launcher_client.report(launcher_client.AWAITED, json.dumps([waited, _place_of(statuses[rank])]), rank)
         key = mine.line, tuple(awaited)
         # Rank 0 often works on alone after the others have ended, and that is no hang.
         if self._rank == min(waiting) and mine.call != END and waited >= self._next_report.get(key, _SLOW_SECONDS):
@@ -141,7 +153,11 @@ class Watchdog:
 def _whereabouts(rank: int, status: RankStatus | None) -> str:
     if status is None:
         return f"rank {rank}, which does not answer (it may be suspended)"
-    return f"rank {rank}, which is at {status.line or 'no line of the script'}"
+    return f"rank {rank}, which is at {_place_of(status)}"
+
+
+def _place_of(status: RankStatus | None) -> str:
+    return (status and status.line) or "no line of the script"
 
 
 def _status_at(started: int) -> RankStatus:

@@ -1,4 +1,4 @@
-"""How another library's loop outlives a change of a pool's members: through that library's own checkpoint.
+"""How another library's loop outlives a change of members that needs a restart: through that library's own checkpoint.
 
 Rank 0 writes one, without the others, and the script starts again and resumes from it.
 """
@@ -9,8 +9,11 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from torch import nn
+
 from potluck.distributed.restart import RestartController
 from potluck.integrations.file_broadcast import broadcast_files
+from potluck.integrations.regrouper import LibraryRegrouper
 from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils import atomic
 from potluck.utils.log import say
@@ -30,14 +33,25 @@ class LibraryElasticCallback:
         self._folder = Path(runtime.info.snapshot_dir or os.devnull, f"loop{next(_LOOPS)}")
         self._has_unsaved_steps = False
         self._restarts: RestartController | None = None
+        self._regrouper: LibraryRegrouper | None = None
         if runtime.info.machine:
             self._restarts = RestartController(
                 runtime.comm, runtime.stop_signal, lambda: self._write("from an earlier step, or from the beginning")
             )
 
+    def regroup_with(self, regrouper: LibraryRegrouper, model: nn.Module, save: Callable[[Path], None]) -> None:
+        """Spare restarts where it can. A newcomer could not tell a script's later loops from its first."""
+        if self._restarts is not None and self._folder.name == "loop0":
+            self._regrouper = regrouper
+            regrouper.attach(self._restarts, model, save)
+
     @contextlib.contextmanager
     def saved(self) -> Iterator[Path | None]:
         """What was saved before the script started again, if anything. Call it on all ranks."""
+        if self._regrouper is not None and self._runtime.comm.is_loading:
+            with self._regrouper.caught_up() as state:
+                yield state
+            return
         if not self._runtime.has_restarted:
             yield None
             return
@@ -46,24 +60,29 @@ class LibraryElasticCallback:
             self.had_ended = folder is not None and Path(folder, _ENDED).exists()
             yield None if folder is None else Path(folder)
 
-    def step_ended(self) -> None:
+    def step_ended(self, can_regroup: bool = False) -> None:
+        """`can_regroup` must be the same on all ranks."""
+        if self._regrouper is not None:
+            self._regrouper.on_step_end()
         if self._restarts is not None:
             self._has_unsaved_steps = True
-            self._restarts.on_step_end(can_resume=True)
+            self._restarts.on_step_end(True, can_regroup and self._regrouper is not None)
 
     @property
     def is_wanted(self) -> bool:
-        """All ranks know that the pool is to restart."""
+        """All ranks know that the members are to change."""
         return self._runtime.stop_signal.restart_agreed
 
     def leave_if_wanted(self) -> None:
         """Collective. Call it between steps."""
-        if self._restarts is not None and self.is_wanted:
+        if self._restarts is not None and self.is_wanted and not self._runtime.comm.stats.tolerates_loss:
             self._restarts.restart(self._save_together)
 
     def training_ended(self) -> None:
         """Save once more, so that losing a machine later does not repeat this loop."""
         self._runtime.reducer.flush("the end of training", complete=True)
+        if self._restarts is not None:
+            self._restarts.allow_regrouping(False)
         if self._restarts and self._write("and would repeat this training after a loss") and self._folder.is_dir():
             (self._folder / _ENDED).touch()
 

@@ -5,8 +5,6 @@ import threading
 from collections.abc import Iterator
 from typing import NoReturn
 
-from potluck.distributed import launcher_client
-from potluck.distributed.stop_signal import Stopped
 from potluck.integrations.runtime import IntegrationRuntime
 
 
@@ -21,7 +19,7 @@ class Interruption:
         is_training.set()
         # On a joiner, Ctrl-C only takes that machine out of the pool.
         if not runtime.is_joiner:
-            runtime.stop_signal.listen(is_training.is_set, alone=runtime.comm.size == 1)
+            runtime.stop_signal.listen(is_training.is_set, lambda: runtime.comm.size == 1)
         try:
             yield
         finally:
@@ -42,7 +40,4 @@ class Interruption:
         runtime, signal = self._runtime, self._runtime.stop_signal
         runtime.comm.all_gather_bytes("stopping on request")
         message = f"stopped on request, and saved step {step} as {path}. To resume, {how_to_resume}."
-        if not launcher_client.is_connected():
-            runtime.notes.once(message)
-        number, signal.asked, signal.agreed = signal.agreed, 0, 0
-        raise Stopped(number, message)
+        signal.stop(message, runtime.notes)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import os
 import signal
 import sys
@@ -18,9 +19,10 @@ from potluck.config import settings
 from potluck.integrations import packed_function
 from potluck.launcher import fetch, pooled
 from potluck.launcher.failures import RunStoppedError, logging_failure
+from potluck.launcher.fetched_program import fetch_program
 from potluck.launcher.hosting import host_pool, plan_endpoint
 from potluck.launcher.job import Job, plan_job
-from potluck.launcher.join import join_pool, read_invite
+from potluck.launcher.join import PATIENCE, join_pool, read_invite
 from potluck.launcher.local import run_locally
 from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.log import say
@@ -72,7 +74,7 @@ def host(
     Args:
         function: it is copied to the workers, with the variables that it uses.
         args: its arguments.
-        listen: `ADDR:PORT` at which to take connections. Give one of `listen`, `relay` and `tunnel`.
+        listen: `ADDR:PORT` at which to take connections. Without `relay` and `tunnel`, all addresses by default.
         relay: the URL of a relay that all machines can reach.
         public_url: what joiners dial, if that is not `listen`.
         tunnel: get a public address from cloudflared.
@@ -105,7 +107,8 @@ def join(
     args: Sequence[Any] = (),
     *,
     yes: bool = False,
-    wait: float = 60,
+    install: bool = False,
+    wait: float | None = None,
     cpu: bool = False,
     **options: Any,
 ) -> Any:
@@ -116,7 +119,8 @@ def join(
         function: your own copy of the host's function. Without it, the host's code is fetched and run.
         args: the arguments of `function`.
         yes: fetch the host's code without asking.
-        wait: seconds to wait for the relay or the host.
+        install: install the host's versions of packages in a separate environment, without asking.
+        wait: seconds to wait for the relay or the host. By default 60, and 3,600 for a host that has been there.
         cpu: use the CPU even if there is an accelerator.
         options: `devices`, `virtual`, `precision`, `memory` and `speeds`.
 
@@ -130,11 +134,11 @@ def join(
     pooled.mention_notebook_terms()
     with _workspace() as folder:
         if function is None:
-            listing, fetched = _run(lambda: fetch.read_listing(decoded, wait)), fetch.folder_for(decoded)
-            fetch.ask_consent(listing, fetched, yes, in_a_cell=True)
-            _run(lambda: fetch.fetch_files(decoded, wait, listing, fetched))
-            job = _plan(str(fetched / listing.script), listing.arguments, options, cpu, folder)
-            job = dataclasses.replace(job, folder=str(fetched))
+            own_copy = "Or bring your own copy: potluck.join(invite, function)"
+            ask = functools.partial(fetch.ask_consent, without_a_terminal="Add yes=True.", own_copy=own_copy)
+            patience = PATIENCE if wait is None else wait
+            fetched = fetch_program(_run, decoded, patience, None if yes else ask, install, "install=True")
+            job = fetched.place(_plan(fetched.script, fetched.arguments, options, cpu, folder))
         else:
             job = _plan(packed_function.pack(function, args, folder / "code"), [], options, cpu, folder)
         _run(lambda: join_pool(job, decoded, wait))

@@ -32,6 +32,8 @@ class LibraryProfile:
     #: It shows only its weights. So sync is local, and the device and the precision are its own affair.
     shows_gradients: bool = True
     can_be_checked: bool = False
+    #: Its loop can go on when a pool's members change.
+    is_elastic: bool = False
 
 
 class IntegrationRuntime(Runtime):
@@ -49,6 +51,12 @@ class IntegrationRuntime(Runtime):
         if self.device.type == "xla":
             raise SettingError(f"{library.name} does not run on TPUs. Use potluck.Run there, or pass --cpu.")
         self.ddp = DDPStyleBackward(self)
+        #: For a loader of Accelerate's kind: that it must open its pass again, and how many batches it must repeat.
+        self.batches_to_repeat: int | None = None
+        self.show_the_ranks()
+
+    def show_the_ranks(self) -> None:
+        """To the libraries' functions that look them up."""
         self.process = make_current(ProcessContext(self.info, self.device, self.comm, self.notes, self))
 
     def add_model(self, model: nn.Module, moves: bool = True) -> None:
@@ -83,6 +91,10 @@ class IntegrationRuntime(Runtime):
         """This rank's, of 1."""
         share = self.loop_tracker.share
         return 1 / self.comm.size if share is None else share.part
+
+    def _may_be_elastic(self) -> bool:
+        """A library that starts alone takes itself for a plain process, and would never call the newcomers."""
+        return self._library.is_elastic and self.info.world_size > 1
 
     def _adjust_settings(self, settings: Settings) -> Settings:
         library = self._library

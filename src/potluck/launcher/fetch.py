@@ -1,19 +1,15 @@
 """Fetches the host's files into a folder of their own, with the user's consent."""
 
-import builtins
+import asyncio
+import contextlib
 import hashlib
-import importlib.util
 import json
-import os
 import re
 import shutil
-import sys
-import tempfile
 import unicodedata
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import BuiltinFunctionType
 
 from potluck.distributed.pool.channel import Channel
 from potluck.distributed.pool.dial import channel_to_host
@@ -21,8 +17,8 @@ from potluck.distributed.pool.invite import Invite
 from potluck.distributed.pool.link import LinkLostError
 from potluck.distributed.pool.packets import DATA, control
 from potluck.distributed.pool.paths import is_portable
-from potluck.launcher import pooled
-from potluck.launcher.shared_files import MOST_BYTES, MOST_FILES
+from potluck.launcher import consent, pooled
+from potluck.launcher.shared_files import MOST_FILES, MOST_LISTED
 from potluck.utils import atomic, long_paths, shell
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
@@ -31,7 +27,8 @@ from potluck.utils.text import printable
 from potluck.utils.transfer_bar import TransferBar
 from potluck.utils.units import as_size
 
-_MOST_LISTING_BYTES = 4 << 20
+_MOST_LISTING_BYTES = 64 << 20
+_ASKED_AT_ONCE = 1000
 _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.-]*(==[\w.!]+)?")
 _OWN_COPY = "Or bring your own copy: potluck join INVITE SCRIPT [ARGS]"
 
@@ -52,7 +49,12 @@ class Listing:
             given = json.loads(raw)
             files = [(name, size, checksum) for name, size, checksum in given["files"]]
             listing = cls(files, given["script"], [*given["arguments"]], [*given["withheld"]], {**given["packages"]})
-            texts = [*(name for name, _, _ in files), *listing.arguments, *listing.withheld, *listing.packages.values()]
+            texts = [
+                *(text for name, _, checksum in files for text in (name, checksum)),
+                *listing.arguments,
+                *listing.withheld,
+                *listing.packages.values(),
+            ]
             if not all(isinstance(text, str) and "\0" not in text and text.encode() is not None for text in texts):
                 raise TypeError
             if not all(type(size) is int and size >= 0 for _, size, _ in files):
@@ -68,8 +70,8 @@ class Listing:
         return sum(size for _, size, _ in self.files)
 
     def _problem(self) -> str | None:
-        if len(self.files) > MOST_FILES or self.size > MOST_BYTES:
-            return f"they are more than {MOST_FILES} files or {as_size(MOST_BYTES)}"
+        if len(self.files) > MOST_LISTED:
+            return f"they are more than {MOST_LISTED} files"
         seen: set[str] = set()
         for name, _, _ in self.files:
             folded = unicodedata.normalize("NFC", name).casefold()
@@ -89,48 +91,44 @@ def folder_for(invite: Invite) -> Path:
     return Path(f"potluck-{invite.room[:8]}").absolute()
 
 
-async def read_listing(invite: Invite, patience: float) -> Listing:
+@contextlib.asynccontextmanager
+async def _files_channel(invite: Invite, patience: float, **request: object) -> AsyncIterator[Channel]:
     async with channel_to_host(invite, {**pooled.about_this_machine(), "wants": "files"}, patience) as channel:
+        channel.send(control(**request))
+        yield channel
+
+
+async def read_listing(invite: Invite, patience: float) -> Listing:
+    async with _files_channel(invite, patience, listing=True) as channel:
         return Listing.parse(b"".join([block async for block in _blocks(channel, _MOST_LISTING_BYTES)]))
 
 
-def ask_consent(listing: Listing, folder: Path, is_given: bool, in_a_cell: bool = False) -> None:
-    lines = "".join(f"  {as_size(size):>10}  {name}\n" for name, size, _ in listing.files)
+async def tell_host(invite: Invite, problem: str) -> None:
+    """Why this machine cannot take part, if the host can be reached."""
+    with contextlib.suppress(PotluckError):
+        async with _files_channel(invite, 0, problem=problem):
+            pass
+
+
+def show(listing: Listing, folder: Path) -> None:
+    """Every file that can run is named. Of many others, the largest are."""
+    runnable = [entry for entry in listing.files if entry[0].endswith(".py") or entry[0] == listing.script]
+    others = sorted(set(listing.files).difference(runnable), key=lambda entry: (-entry[1], entry[0]))
+    lines = "".join(f"  {as_size(size):>10}  {name}\n" for name, size, _ in sorted(runnable + others[:MOST_FILES]))
+    lines += f"and {len(others) - MOST_FILES} smaller files,\n" * (len(others) > MOST_FILES)
     command = printable(shell.join("python", listing.script, *listing.arguments), 100_000)
     say(f"the host offers {len(listing.files)} file(s), {as_size(listing.size)} in all:\n{lines}to run as: {command}")
-    if missing := [pin for name, pin in listing.packages.items() if _is_missing(name)]:
-        raise PotluckError(
-            f"the script needs packages that this machine lacks. If you trust them, run this and join again: "
-            f"{shell.join(sys.executable, '-m', 'pip', 'install', *missing)}"
-        )
     for path in listing.withheld:
         say(printable(f"the host does not share {path}. If the script reads it, put a copy at {folder / path}."))
-    if is_given:
-        return
-    answer = _ask(f"Fetch them into {folder} and run that? It can do all that you can on this machine. [y/N] ")
-    own_copy = "Or bring your own copy: potluck.join(invite, function)" if in_a_cell else _OWN_COPY
+
+
+def ask_consent(folder: Path, without_a_terminal: str, own_copy: str = _OWN_COPY) -> None:
+    answer = consent.agrees(f"Fetch them into {folder} and run that? It can do all that you can on this machine.")
     if answer is None:
-        fix = f"Add {'yes=True' if in_a_cell else '--yes'}. {own_copy}"
+        fix = f"{without_a_terminal} {own_copy}"
         raise PotluckError(f"running the host's code needs your consent, and there is no terminal to ask on. {fix}")
-    if answer.strip().lower() not in ("y", "yes"):
+    if not answer:
         raise PotluckError(f"nothing was fetched, since you did not agree. Join again to agree. {own_copy}")
-
-
-def _ask(question: str) -> str | None:
-    """None if nobody is there to answer."""
-    if sys.stdin and sys.stdin.isatty():
-        sys.stderr.write(question)
-        sys.stderr.flush()
-        return sys.stdin.readline()
-    try:
-        # A notebook's kernel replaces `input` with a box under the cell.
-        return None if isinstance(builtins.input, BuiltinFunctionType) else input(question)
-    except (EOFError, NotImplementedError):
-        return None
-
-
-def _is_missing(module: str) -> bool:
-    return module not in sys.modules and importlib.util.find_spec(module) is None
 
 
 async def fetch_files(invite: Invite, patience: float, listing: Listing, folder: Path) -> None:
@@ -139,19 +137,21 @@ async def fetch_files(invite: Invite, patience: float, listing: Listing, folder:
         folder.mkdir(exist_ok=True)
         targets = {number: _target(folder, name) for number, (name, _, _) in enumerate(listing.files)}
         wanted = [number for number, path in targets.items() if not _holds(path, listing.files[number][2])]
-        size = sum(listing.files[number][1] for number in wanted)
+        parts = {number: _partial(folder, listing.files[number]) for number in wanted}
+        size = sum(listing.files[number][1] - done for number, (_, done) in parts.items())
         if size > shutil.disk_usage(folder).free:
             raise PotluckError(f"{folder} has no room for {as_size(size)}. Free some space, or join from elsewhere.")
         if not wanted:
             return
-        async with channel_to_host(invite, {**pooled.about_this_machine(), "wants": "files"}, patience) as channel:
+        async with _files_channel(invite, patience, listing=True) as channel:
             async for _ in _blocks(channel, _MOST_LISTING_BYTES):
                 pass
-            for number in wanted:
-                channel.send(control(file=number))
             with TransferBar("fetching the host's files", size) as transfer:
-                for number in wanted:
-                    await _fetch_one(channel, targets[number], listing.files[number], transfer)
+                for first in range(0, len(wanted), _ASKED_AT_ONCE):
+                    for number in (numbers := wanted[first : first + _ASKED_AT_ONCE]):
+                        channel.send(control(file=number, start=parts[number][1]))
+                    for number in numbers:
+                        await _fetch_one(channel, *parts[number], targets[number], listing.files[number], transfer)
     except OSError as error:
         raise PotluckError(f"cannot write in {folder}: {error.strerror}. Join from another folder.") from None
 
@@ -167,22 +167,25 @@ def _holds(path: Path, checksum: str) -> bool:
     return path.is_file() and checksum_of(path) == checksum
 
 
-async def _fetch_one(channel: Channel, path: Path, entry: tuple[str, int, str], transfer: TransferBar) -> None:
+def _partial(folder: Path, entry: tuple[str, int, str]) -> tuple[Path, int]:
+    """Where a file waits until it is whole, and how much of it an earlier fetch has left there."""
+    path = _target(folder, f".potluck-{hashlib.sha256(repr(entry).encode()).hexdigest()[:16]}")
+    return path, min(path.stat().st_size, entry[1]) if path.is_file() else 0
+
+
+async def _fetch_one(
+    channel: Channel, partial: Path, done: int, path: Path, entry: tuple[str, int, str], transfer: TransferBar
+) -> None:
     name, size, checksum = entry
+    with partial.open("ab") as file:
+        async for block in _blocks(channel, size - done):
+            file.write(block)
+            transfer.advance(len(block))
+    if await asyncio.to_thread(checksum_of, partial) != checksum:
+        partial.unlink()
+        raise PotluckError(f"{name} has changed since the host started. Have it start again. {_OWN_COPY}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".potluck-")
-    try:
-        digest = hashlib.sha256()
-        with os.fdopen(descriptor, "wb") as file:
-            async for block in _blocks(channel, size):
-                file.write(block)
-                digest.update(block)
-                transfer.advance(len(block))
-        if digest.hexdigest() != checksum:
-            raise PotluckError(f"{name} has changed since the host started. Have it start again. {_OWN_COPY}")
-        atomic.publish(Path(temporary), path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    atomic.publish(partial, path)
 
 
 async def _blocks(channel: Channel, most: int) -> AsyncIterator[bytes]:

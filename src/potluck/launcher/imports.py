@@ -2,11 +2,48 @@
 
 import ast
 import functools
+import importlib.metadata
+import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 
 def outside_imports(script: Path, root: Path) -> set[str]:
     """The dotted names that the script, and its own modules under `root`, always import from elsewhere."""
+    return _follow(script, root)[0]
+
+
+def own_modules(script: Path) -> set[Path]:
+    """The files beside the script that it always imports."""
+    return _follow(script, script.parent)[1] - {script}
+
+
+def package_versions(script: Path, root: Path) -> dict[str, tuple[str, str | None]]:
+    """By the name imported: each package's own name, and its version here if it is installed."""
+    imported = {name.partition(".")[0] for name in outside_imports(script, root)}
+    names = {module: _package_of(module) for module in sorted(imported - {"potluck", *sys.stdlib_module_names})}
+    return {module: (name, version_of(name)) for module, name in names.items()}
+
+
+def version_of(package: str) -> str | None:
+    """Without the part that names a build, such as +cpu."""
+    try:
+        return importlib.metadata.version(package).partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _package_of(module: str) -> str:
+    """Most have their module's name, and looking up the others takes a second."""
+    if version_of(module) or PathFinder.find_spec(module) is None:
+        return module
+    return _packages_by_module().get(module, [module])[0]
+
+
+_packages_by_module = functools.cache(importlib.metadata.packages_distributions)
+
+
+def _follow(script: Path, root: Path) -> tuple[set[str], set[Path]]:
     pending, seen, imported = [script], {script}, set()
     own_files = functools.cache(lambda top: [*script.parent.glob(f"{top}.py"), *script.parent.glob(f"{top}/**/*.py")])
     while pending:
@@ -15,7 +52,7 @@ def outside_imports(script: Path, root: Path) -> set[str]:
             pending += [path for path in own if path not in seen and path.is_relative_to(root)]
             seen.update(own)
             imported |= set() if own else {name}
-    return imported
+    return imported, seen
 
 
 def keyword_strings(script: Path, keyword: str) -> list[str]:

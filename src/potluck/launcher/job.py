@@ -45,6 +45,10 @@ class Job:
     output: str | None = None
     #: The workers' working folder, if it is not the launcher's.
     folder: str | None = None
+    #: The files in that folder that came from a pool's host.
+    fetched: frozenset[Path] = frozenset()
+    #: The workers' interpreter, if it is not the launcher's.
+    python: str | None = None
     #: `script` names a module.
     is_module: bool = False
     #: `script` only calls a notebook's function, and what the workers print must reach the cell.

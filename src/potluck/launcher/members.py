@@ -2,6 +2,9 @@
 
 import asyncio
 import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,6 +19,7 @@ from potluck.utils.text import printable
 
 MOST_MACHINES = 64
 _MOST_FETCHES = 8
+_REDIAL_SECONDS = 1.2
 
 
 @dataclass(eq=False)
@@ -25,10 +29,23 @@ class Member:
     #: Its place in `--shares`. The host has 0, and a machine that leaves frees its own.
     share_index: int
     channel: Channel = field(default_factory=Channel)
-    #: The latest start of the workers that it has answered. What it sent before that is stale.
-    generation: int = -1
+    #: The same each time that one `potluck join` comes back.
+    identity: str = ""
+    #: The latest group that it has answered. What it sent before that is stale.
+    group: int = -1
     has_trained: bool = False
+    #: It is kept out until then, for this reason.
+    waits_until: float = 0.0
+    why_it_waits: str = ""
+    #: It only slowed the run, and is called back at once if another machine is lost.
     is_idle: bool = False
+
+    @property
+    def must_wait(self) -> bool:
+        return time.monotonic() < self.waits_until
+
+    def keep_waiting(self, seconds: float, why: str) -> None:
+        self.waits_until, self.why_it_waits = time.monotonic() + seconds, why
 
     def send(self, **message: Any) -> None:
         self.channel.send(control(**message))
@@ -52,6 +69,11 @@ class Membership:
         self._shared_files = shared_files
         self._channels: dict[str, Channel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        #: Since when this machine could be reached without a break, if it can be now.
+        self.reachable_since: Callable[[], float | None] = lambda: None
+        #: By channel: the names of machines that are fetching files. And the latest that were turned away, with why.
+        self.fetching: dict[str, str] = {}
+        self.turned_away: deque[tuple[str, str]] = deque(maxlen=3)
 
     @property
     def in_doubt(self) -> bool:
@@ -63,7 +85,8 @@ class Membership:
             if greeting.get("resume"):
                 return await link.send(control(refused="unknown"))
             if refusal := self._why_not(greeting):
-                self._listener.announce(f"turned {printable(greeting.get('name'), 64)} away: {refusal}")
+                self.turned_away.append((name := printable(greeting.get("name"), 64), refusal))
+                self._listener.announce(f"turned {name} away: {refusal}")
                 return await link.send(control(refused=refusal))
             self._open(key, greeting)
         who = "a new link of a known machine" if greeting.get("resume") else printable(greeting.get("name"), 64)
@@ -71,11 +94,18 @@ class Membership:
         channel = self._channels[key]
         await link.send(control(welcome=True))
         await channel.carry(link)
+        self._spawn(self._end_if_dead(channel, link))
+
+    async def refresh_files(self) -> None:
+        """Before the host's workers start, so that joiners fetch what those run."""
+        if isinstance(self._shared_files, SharedFiles):
+            self._shared_files = await asyncio.to_thread(self._shared_files.refreshed)
 
     def dismiss(self, member: Member, reason: str) -> None:
         """It hangs up when it hears this."""
         if member in self.members:
             self.members.remove(member)
+            self.turned_away.append((member.name, reason))
             member.send(dismissed=reason)
 
     async def close(self, patience: float, **last_word: Any) -> None:
@@ -104,18 +134,39 @@ class Membership:
     def _open(self, key: str, greeting: dict[str, Any]) -> None:
         if greeting.get("wants") == "files" and isinstance(self._shared_files, SharedFiles):
             channel = Channel()
-            work = self._shared_files.serve(channel)
+            self.fetching[key] = name = printable(greeting.get("name"), 64)
+            work = self._serve_files(self._shared_files, channel, name)
         else:
             share_index = next(n for n in itertools.count(1) if all(member.share_index != n for member in self.members))
             member = Member(self._unique(printable(greeting.get("name"), 64)), greeting["ranks"], share_index)
+            member.identity = printable(greeting.get("identity"), 64)
             channel, work = member.channel, self._serve(member)
             self.members.append(member)
             self._listener.joined(member, printable(f"{greeting.get('system')}, torch {greeting.get('torch')}", 80))
         self._channels[key] = channel
+        task = self._spawn(work)
+        task.add_done_callback(lambda _: self._channels.pop(key).end("it was closed"))
+        task.add_done_callback(lambda _: self.fetching.pop(key, None))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: self._channels.pop(key).end("it was closed"))
+        return task
+
+    async def _serve_files(self, files: SharedFiles, channel: Channel, name: str) -> None:
+        if problem := await files.serve(channel):
+            self.turned_away.append((name, problem))
+            self._listener.announce(f"{name} cannot take part: {problem}")
+
+    async def _end_if_dead(self, channel: Channel, link: Link) -> None:
+        """A process that dies has its connection closed, and a live one would dial again at once."""
+        closed_at = time.monotonic()
+        await asyncio.sleep(_REDIAL_SECONDS + 6 * channel.round_trip)
+        since = self.reachable_since()
+        # Where a loss would end the run, a machine gets all of its time.
+        if channel.link is link and since is not None and since < closed_at and not self._listener.why_closed():
+            channel.end("its connection closed")
 
     def _unique(self, name: str) -> str:
         taken = {self._own_name, *(member.name for member in self.members)}

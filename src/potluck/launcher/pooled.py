@@ -15,7 +15,7 @@ from potluck.utils.text import printable
 from potluck.utils.version import VERSION
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 6
+PROTOCOL = 7
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.
     ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),
@@ -36,7 +36,12 @@ def why_incompatible(theirs: dict[str, Any]) -> str | None:
     """Systems, devices and versions of torch may differ, since only plain values and tensors travel."""
     if theirs.get("protocol") != PROTOCOL:
         version = printable(theirs.get("version"), 20)
-        return f"the host has Potluck {VERSION} and the joiner {version}. Install the same on both."
+        protocol = theirs.get("protocol")
+        older = "host" if type(protocol) is int and protocol > PROTOCOL else "joiner"
+        return (
+            f"the host has Potluck {VERSION} and the joiner {version}, and the {older}'s is an older build. "
+            f"Upgrade Potluck on the {older}, so that both have the same."
+        )
     if theirs.get("byteorder") != sys.byteorder:
         return "the two machines order a number's bytes differently, so their tensors do not mix. Use another machine."
     found = re.match(r"(\d{1,4})\.(\d{1,4})", str(theirs.get("torch")))

@@ -26,7 +26,7 @@ async def start(job: Job, info: ProcessInfo, environment: dict[str, str]) -> asy
         if job.output is not None:
             output = files.enter_context(open(job.output, "ab"))
         return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", _START, *["-m"] * job.is_module, job.script, *job.arguments),
+            *(job.python or sys.executable, "-P", "-c", _START, *["-m"] * job.is_module, job.script, *job.arguments),
             env={**environment, **info.as_environment()},
             stdin=None if info.local_rank == 0 and not job.is_from_a_cell else asyncio.subprocess.DEVNULL,
             cwd=job.folder,

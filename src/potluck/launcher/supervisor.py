@@ -28,6 +28,7 @@ from potluck.utils.log import say
 _CAUSE_SECONDS = 2
 #: How long one rank may wait in `Run()` before the ranks that are not there yet are named.
 _LATE_SECONDS = 15
+_FOR_THE_POOL = launcher_client.TRAINING, launcher_client.STRAGGLER, launcher_client.AWAITED, launcher_client.WELCOME
 
 
 @dataclass
@@ -40,6 +41,8 @@ class _Worker:
     made_run: bool = False
     reported: bool = False
     finished: bool = False
+    #: It waits for a place in a pool's next group.
+    is_ready: bool = False
 
 
 class Supervisor:
@@ -53,8 +56,9 @@ class Supervisor:
         on_report: Callable[[str, str, int], None] | None = None,
         frozen_after: float | None = None,
     ) -> None:
-        """`on_report` hears what rank 0 has to tell a pool's host. A worker suspended for `frozen_after` s fails."""
-        self._on_report = on_report
+        """`on_report` hears what workers have to tell a pool. A worker suspended for `frozen_after` s fails."""
+        self._on_report = on_report or (lambda *_: None)
+        self._admits = False
         self._frozen_after = frozen_after
         self._is_dismissed = False
         self._environment = {**common_environment(job, infos[0]), **(environment or {})}
@@ -135,6 +139,14 @@ class Supervisor:
             worker.line.write(json.dumps(news).encode() + b"\n")
         return True
 
+    def assign(self, first_rank: int | None, **place: object) -> None:
+        """Give the waiting workers their places in a new group. With None there is none, and rank 0 must save."""
+        for local, worker in enumerate(self._workers):
+            if worker.is_ready and worker.line is not None and not worker.line.is_closing():
+                worker.is_ready, worker.rank = False, worker.rank if first_rank is None else first_rank + local
+                message = {"place": None if first_rank is None else {"rank": worker.rank, **place}, "restart": False}
+                worker.line.write(json.dumps(message).encode() + b"\n")
+
     def dismiss(self) -> None:
         """The workers hold nothing that is needed, so they go at once."""
         if not self._outcome.done():
@@ -212,15 +224,20 @@ class Supervisor:
             worker.made_run = True
         elif kind == launcher_client.SAVES:
             self._saves = True
-        elif kind in (launcher_client.TRAINING, launcher_client.STRAGGLER):
-            if self._on_report is not None:
-                self._on_report(kind, text, status)
+        elif kind in _FOR_THE_POOL:
+            self._on_report(kind, text, status)
+        elif kind == launcher_client.READY:
+            worker.is_ready = True
+            self._admits = bool(status) if worker is self._workers[0] else self._admits
+            if all(other.is_ready for other in self._workers):
+                self._on_report(kind, text, self._admits)
         elif kind == launcher_client.RESTARTING:
             # Only rank 0 knows when the state is saved. A joiner's launcher hears of it from the host.
             worker.reported = worker.finished = True
             if worker.rank == 0:
-                self.end(RestartError())
-            elif self._workers[0].rank == 0 and self._workers[0].finished:
+                return self.end(RestartError())
+            self._on_report(kind, text, status)
+            if self._workers[0].rank == 0 and self._workers[0].finished:
                 self._check_progress()
         elif kind == launcher_client.STOPPED:
             worker.reported = True

@@ -45,8 +45,8 @@ def main() -> None:
             pkgutil.resolve_name(prologue)()
         try:
             _run_module() if sys.argv[0] == "-m" else _run_script(os.path.abspath(sys.argv[0]))
-        except PoolEndedError:
-            if os.getpid() == owner:
+        except Exception as error:
+            if os.getpid() == owner and (isinstance(error, PoolEndedError) or launcher_client.may_lack_results):
                 (launcher_client.on_peer_lost or launcher_client.exit_to_restart)()
             raise
     except launcher_client.RestartRequested as error:

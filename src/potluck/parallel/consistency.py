@@ -16,6 +16,7 @@ from potluck.utils.errors import RankMismatchError
 from potluck.utils.tensor_bytes import bytes_of, dtype_name
 
 _FIX = "Run the same script with the same arguments and library versions on every machine."
+_SWITCHES = "amsgrad", "nesterov", "maximize", "centered"
 
 
 def outline_model(model: nn.Module) -> list[str]:
@@ -37,10 +38,13 @@ def outline_optimizer(optimizer: torch.optim.Optimizer) -> list[str]:
             numbers = value if isinstance(value, list | tuple) else [value]
             text = ", ".join("None" if part is None else f"{float(part):.6g}" for part in numbers)
             lines.append(f"{name}={text} in group {number}")
+        lines += [f"{name}=True in group {number}" for name in _SWITCHES if group.get(name)]
     return lines
 
 
 def require_same(kind: str, outline: list[str], comm: Communicator) -> None:
+    if comm.prepared is not None:
+        comm.prepared.append((kind, outline))
     if comm.size == 1:
         return
     text = json.dumps(outline).encode()
@@ -48,12 +52,15 @@ def require_same(kind: str, outline: list[str], comm: Communicator) -> None:
         return
     main, *others = comm.all_gather_json(f"run.prepare({kind})", outline)
     for rank, theirs in enumerate(others, start=1):
-        for one, other in itertools.zip_longest(main, theirs, fillvalue="nothing more"):
-            if one != other:
-                raise RankMismatchError(
-                    f"different {kind}s on ranks 0 and {rank}: rank 0 has {one} where rank {rank} has {other}. {_FIX}",
-                    rank,
-                )
+        compare_outlines(kind, main, theirs, rank)
+
+
+def compare_outlines(kind: str, main: list[str], theirs: list[str], rank: int) -> None:
+    for one, other in itertools.zip_longest(main, theirs, fillvalue="nothing more"):
+        if one != other:
+            raise RankMismatchError(
+                f"different {kind}s on ranks 0 and {rank}: rank 0 has {one} where rank {rank} has {other}. {_FIX}", rank
+            )
 
 
 def copy_from_main(tensors: Sequence[Tensor], comm: Communicator) -> None:

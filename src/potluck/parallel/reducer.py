@@ -14,22 +14,34 @@ from potluck.parallel import consistency
 from potluck.parallel.balancing.timing import TIMING, StepTiming
 from potluck.parallel.balancing.tuner import AutoTuner
 from potluck.parallel.batchnorm import BatchNormRegistry
+from potluck.parallel.finite import FiniteLossWatch, describe_fault
 from potluck.parallel.parameters import ParameterRegistry
 from potluck.parallel.strategies.base import PrepareOptions, Strategy
 from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes, debug
 
-#: A rank's weight, its number of parameters, the signal that it got, and its wish to restart. Its timing follows.
-_HEADER = struct.Struct("<dQB?")
+#: A rank's weight, its number of parameters, the signal that it got, its wish for other members, and the first step at
+#: which its loss was not finite. Its timing follows.
+_HEADER = struct.Struct("<dIB?I")
 
 
 class GradientReducer:
     """Joins the prepared parameters, the strategy that places them, and the sync method that keeps them together."""
 
     def __init__(
-        self, strategy: Strategy, tuner: AutoTuner, loop_tracker: LoopTracker, notes: Notes, stop_signal: StopSignal
+        self,
+        strategy: Strategy,
+        tuner: AutoTuner,
+        loop_tracker: LoopTracker,
+        notes: Notes,
+        stop_signal: StopSignal,
+        is_scaled: bool = False,
     ) -> None:
+        self._is_scaled = is_scaled
+        # In fp16 the loss scale deals with such values.
+        self._losses = FiniteLossWatch() if tuner.topology.is_pool and not is_scaled else None
+        self._has_named_a_fault = False
         self.strategy = strategy
         #: As under DistributedDataParallel, only SyncBatchNorm sees the global batch.
         self.keeps_norms_apart = False
@@ -55,6 +67,19 @@ class GradientReducer:
         self.strategy = strategy
         self._start_method(self._tuner.method)
 
+    def regroup(self) -> None:
+        """After a flush, and once the tuner knows a pool's new members."""
+        earlier = self.method
+        self._start_method(self._tuner.method)
+        if type(earlier) is type(self.method):
+            self.method.take_over(earlier)
+        self._configure_norms()
+
+    def watch_loss(self, loss: Tensor, step: int) -> None:
+        """Before its backward."""
+        if self._losses is not None and self._comm.size > 1 and not self.strategy.is_model_parallel:
+            self._losses.add(loss, step)
+
     def add_parameters(self, parameters: Iterable[Tensor], embeddings: Iterable[Tensor] = ()) -> None:
         """Collective. For parameters that are in no model. All ranks get rank 0's values."""
         new = [parameter for parameter in parameters if parameter not in self.registry]
@@ -68,7 +93,7 @@ class GradientReducer:
         with memory.in_cpu_memory():
             new = [parameter for parameter in model.parameters() if parameter not in self.registry]
             consistency.copy_from_main([*new, *model.buffers()], self._comm)
-        if self.strategy.data_parallel_group.size > 1:
+        if self.strategy.data_parallel_group.may_have_peers:
             self.norms.add(model, self.keeps_norms_apart)
             self._configure_norms()
         apply_savers()
@@ -90,6 +115,18 @@ class GradientReducer:
         Returns:
             The gradients and their weight: sums over the ranks if the method has global gradients.
         """
+        is_spoilt = self._losses is not None and self._losses.has_new_fault()
+        stats = self._comm.stats
+        stats.missed.clear()
+        gradients, weight = self._backward_and_sync(run_backward, slot, weight, overlap)
+        # Deferred headers are read at another moment on each rank.
+        if stats.missed and not self.method.defers_headers:
+            self._comm.agree_on_losses()
+        return {} if is_spoilt and self.method.recover() else gradients, weight
+
+    def _backward_and_sync(
+        self, run_backward: Callable[[], None], slot: int, weight: float, overlap: bool
+    ) -> tuple[Gradients, float]:
         tuner, stop_signal = self._tuner, self._stop_signal
         name = tuner.method_for_step(self._bytes_per_step) if slot == 0 else self.method.name
         if tuner.awaits_first_backward:
@@ -99,7 +136,8 @@ class GradientReducer:
             debug(f"sync changes from {self.method.name} to {name}")
             self._start_method(name)
         method = self.method
-        header = _HEADER.pack(weight, len(self.registry.parameters), stop_signal.asked, stop_signal.restart_asked)
+        wishes, fault = (stop_signal.asked, stop_signal.restart_asked), self._losses and self._losses.first_bad_step
+        header = _HEADER.pack(weight, len(self.registry.parameters), *wishes, fault or 0)
         header += TIMING.pack(*tuner.timer.take())
         exchange = None if method.defers_headers else self._comm.exchange_headers("run.backward", header)
         # Other exchanges would fall between the buckets at different points on different ranks.
@@ -153,7 +191,7 @@ class GradientReducer:
             )
 
     def _start_empty(self) -> None:
-        self.registry = ParameterRegistry(hooks_gradients=self._comm.size > 1)
+        self.registry = ParameterRegistry(hooks_gradients=self._comm.may_have_peers)
         self.norms = BatchNormRegistry(self._loop_tracker, self._notes)
         self._norms_are_for = self._tuner.method
         self._start_method(self._tuner.method)
@@ -166,6 +204,7 @@ class GradientReducer:
             self._stop_signal,
             lambda: self._tuner.link(self._bytes_per_step(DEFAULT_SYNC)),
             self._on_headers,
+            self._is_scaled,
         )
         self.method: SyncMethod = self.strategy.sync_method(context) or load_sync_method(name)(context)
 
@@ -178,8 +217,12 @@ class GradientReducer:
         return int(load_sync_method(name).bytes_per_step(self.registry))
 
     def _on_headers(self, headers: list[bytes]) -> None:
-        _, counts, signals, restarts = zip(*(_HEADER.unpack_from(header) for header in headers), strict=True)
+        _, counts, signals, restarts, faults = zip(*(_HEADER.unpack_from(header) for header in headers), strict=True)
         if len(set(counts)) > 1:
             raise PotluckError("the ranks train different parameters. Call run.prepare alike on all of them.")
         self._stop_signal.agreed, self._stop_signal.restart_agreed = max(signals), any(restarts)
-        self._tuner.update([StepTiming(*TIMING.unpack_from(header, _HEADER.size)) for header in headers])
+        if any(faults) and not self._has_named_a_fault:
+            self._has_named_a_fault = True
+            self._notes.once(describe_fault(faults, self._tuner.topology.names, self.method.is_exact))
+        if not self._comm.lost:
+            self._tuner.update([StepTiming(*TIMING.unpack_from(header, _HEADER.size)) for header in headers])

@@ -31,7 +31,8 @@ class ResolvedSettings:
 def resolve_across_ranks(
     mine: Settings, info: ProcessInfo, device: torch.device, comm: Communicator, notes: Notes
 ) -> ResolvedSettings:
-    main = Settings(**comm.all_gather_json("potluck.Run()'s settings", asdict(mine))[0])
+    welcome = info.welcome or {}
+    main = Settings(**comm.all_gather_json("potluck.Run()'s settings", welcome.get("settings") or asdict(mine))[0])
     for name in [name for name, setting in SETTINGS.items() if setting.follows_main]:
         if getattr(mine, name) not in (None, getattr(main, name)):
             notes.once(f"{name}={getattr(mine, name)!r} is set aside: every rank follows rank 0's setting.")
@@ -42,7 +43,7 @@ def resolve_across_ranks(
     requested = mine.precision or main.precision or "fp32"
     choice = PrecisionChoice("fp32") if requested == "fp32" else choose(requested, describe(device))
     choices = comm.all_gather_json("potluck.Run()'s precision", [requested, choice.precision, choice.note])
-    first_here = comm.rank - info.local_rank
+    first_here = max(comm.rank - info.local_rank, 0)
     for _, _, note in choices[first_here : first_here + info.local_size]:
         if note:
             notes.once(note)
@@ -52,8 +53,8 @@ def resolve_across_ranks(
         sync=_choose_sync(main.sync, info, comm, notes),
         accumulate=main.accumulate or 1,
         main=main,
-        mixed=any(asked != "fp32" for asked, _, _ in choices),
-        scaled=any(running == "fp16" for _, running, _ in choices),
+        mixed=welcome.get("mixed") or any(asked != "fp32" for asked, _, _ in choices),
+        scaled=welcome.get("scaled") or any(running == "fp16" for _, running, _ in choices),
     )
 
 
@@ -68,7 +69,7 @@ def _replicas_that_fit(asked: int, first_size: int, size: int, notes: Notes) -> 
 
 def _choose_sync(requested: str | None, info: ProcessInfo, comm: Communicator, notes: Notes) -> str:
     """`auto` is left only where there is a link to measure."""
-    if comm.size == 1:
+    if not comm.may_have_peers:
         if requested not in (None, "auto", DEFAULT_SYNC) and not info.machine:
             notes.once(f"sync {requested} is not used: one device sends nothing.")
         return DEFAULT_SYNC

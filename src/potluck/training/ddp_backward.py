@@ -26,7 +26,6 @@ class DDPStyleBackward:
         self.scale = LossScale() if runtime.resolved.scaled else None
         self._runtime = runtime
         self._reducer = runtime.reducer
-        self._ranks = runtime.comm.size
         self._is_unsynced = self._overflowed = self._has_news = False
         self._samples = 0.0
         self._share: Share | None = None
@@ -43,6 +42,8 @@ class DDPStyleBackward:
             self._emulating(run, loss)
             return
         contributes = has_gradients_to_give(self._reducer, part, share)
+        if part:
+            self._reducer.watch_loss(loss, self._runtime.engine.step + 1)
 
         def run_backward() -> None:
             factor = part * self._ranks if self._reducer.method.global_gradients else float(part > 0)
@@ -85,6 +86,15 @@ class DDPStyleBackward:
             self._reducer.registry.take_gradients()
         # Under local sync the others do not hear of it. The step counts, without gradients, to keep all in step.
         return not self._overflowed or not self._reducer.method.global_gradients
+
+    def forget_step(self) -> None:
+        """Its gradients lack a lost machine's share, and it is to be run again."""
+        self._reducer.registry.take_gradients()
+        self._samples, self._is_unsynced, self._has_news = 0.0, False, False
+
+    @property
+    def _ranks(self) -> int:
+        return self._runtime.comm.size
 
     @property
     def _unit(self) -> float:

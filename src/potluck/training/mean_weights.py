@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from potluck.data import results
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.utils import tree
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from potluck.data.callback import Callback
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.data.prepare import prepare_loader
 from potluck.hardware import float64, placement
@@ -150,7 +150,7 @@ class Preparer(Callback):
     def _prepare_other(self, item: Any) -> None:
         if isinstance(item, Optimizer):
             self._prepare_optimizer(item)
-        elif step_hooks.is_scheduler(item) and self._engine.can_hold:
+        elif step_hooks.is_scheduler(item) and (self._engine.can_hold or self._context.comm.is_elastic):
             step_hooks.gate_scheduler(item, self._engine)
         self._states.add(item)
 
@@ -226,7 +226,7 @@ class Preparer(Callback):
         self._setup_optimizer(optimizer)
         if self._resolved.main.offload_optimizer:
             offload(optimizer, lambda: self._reducer.strategy)
-        if self._engine.can_hold or self._context.comm.size > 1:
+        if self._engine.can_hold or self._context.comm.may_have_peers:
             step_hooks.gate_optimizer(optimizer, self._engine, self._reducer.refuse_stray_gradients, self._global_mean)
 
     def add_loose_parameters(self, parameters: list[Tensor]) -> None:

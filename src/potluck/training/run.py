@@ -15,6 +15,7 @@ from potluck.distributed import current_call
 from potluck.hardware.memory import in_cpu_memory
 from potluck.training import by_steps
 from potluck.training.guards.loop import LoopGuards
+from potluck.training.pool.regrouper import Regrouper
 from potluck.training.runtime import Runtime
 from potluck.utils.errors import PotluckError, SettingError
 
@@ -83,27 +84,29 @@ class Run:
         is_saved = bool(runtime.resolved.main.checkpoint_dir or runtime.info.machine)
         parts = runtime.context, runtime.reducer, runtime.engine, runtime.preparer, runtime.replica_guard
         self._guards = LoopGuards(*parts, runtime.states, is_saved)
-        if runtime.comm.size > 1:
+        if runtime.comm.may_have_peers:
             runtime.loop_tracker.callbacks.append(runtime.preparer)
-        self._watches_optimizers = runtime.comm.size > 1 or runtime.engine.can_hold
+        if runtime.comm.is_elastic:
+            Regrouper(runtime)
+        self._watches_optimizers = runtime.comm.may_have_peers or runtime.engine.can_hold
         # On one device with nothing to hold back, every call that is saved shows in a small step's time.
         is_plain = not (self._watches_optimizers or runtime.autocast.emulates)
         self._backward = runtime.engine.backward if is_plain else self._full_backward
 
     @property
     def rank(self) -> int:
-        """This process's number, from 0."""
-        return self._comm.rank
+        """This process's number, from 0. In a pool it may change with the members, but the host's stays 0."""
+        return self._comm.shown_rank
 
     @property
     def world_size(self) -> int:
-        """The number of processes in the run."""
-        return self._comm.size
+        """The number of processes in the run. In a pool it follows the members."""
+        return self._comm.shown_size
 
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, which should be the one to write files."""
-        return self._comm.rank == 0
+        return self._comm.shown_rank == 0
 
     @property
     def device(self) -> torch.device:
@@ -321,7 +324,8 @@ class Run:
             self._runtime.notes.once(
                 "run.save came before optimizer.step(), so that update is not saved. Call it after."
             )
-        self._runtime.checkpointer.save(folder, "run.save")
+        if not self._comm.is_loading:
+            self._runtime.checkpointer.save(folder, "run.save")
 
     @current_call.named("run.load")
     def load(self, dir: str | os.PathLike[str]) -> None:
@@ -333,8 +337,8 @@ class Run:
         Raises:
             PotluckError: there is no undamaged checkpoint, or it is from another model, optimizer or a newer format.
         """
-        # A pool that starts the script again has already gone past this call.
-        if self._runtime.has_restarted and self._runtime.epoch_tracker.must_seek:
+        # A pool that starts the script again, or that this machine joins late, has already gone past this call.
+        if self._comm.is_loading or (self._runtime.has_restarted and self._runtime.epoch_tracker.must_seek):
             return
         if self._runtime.checkpointer.load(folder_path("run.load's folder", dir), "run.load", at_start=False) is None:
             raise PotluckError(f"{os.path.abspath(dir)} holds no checkpoint. Give the folder that run.save was given.")

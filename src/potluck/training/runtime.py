@@ -1,5 +1,6 @@
 """Builds the parts of a run and joins them up."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,15 @@ from torch import Tensor
 from potluck.config.process_info import ProcessInfo, find_process_info
 from potluck.config.settings import Settings, resolve
 from potluck.data import gathered, randomness, results
+from potluck.data.context import LoaderContext
 from potluck.data.epoch_tracker import EpochTracker
-from potluck.data.loader import LoaderContext
 from potluck.data.loop_tracker import LoopTracker
+from potluck.data.members import Members
 from potluck.data.micro import MicroBatches
 from potluck.data.shares import Proportions
 from potluck.data.throttle import DeviceThrottle
 from potluck.distributed import launcher_client
-from potluck.distributed.process_group import connect
+from potluck.distributed.process_group import can_replace_default_group, connect
 from potluck.distributed.stop_signal import StopSignal
 from potluck.hardware import memory, tpu
 from potluck.hardware.autocast import Autocast
@@ -51,10 +53,14 @@ from potluck.utils.crash import advise_on_uncaught_errors
 from potluck.utils.log import Notes, debug
 
 _CHECKPOINTS_KEPT = 3
+_RUNS = itertools.count()
 
 
 class Runtime:
     """Owns the parts of one run. `Run` is its public face, and `IntegrationRuntime` adapts it to other libraries."""
+
+    #: Where a pool's members can change while the loop runs, a `PassMembers` puts itself here.
+    members: Members
 
     def __init__(self, asked: Mapping[str, Any], imposed: Mapping[str, Any], info: ProcessInfo | None = None) -> None:
         """`imposed` settings overrule all others, without a word."""
@@ -67,7 +73,12 @@ class Runtime:
         for note in overruled:
             notes.once(note)
         self.device = device = claim_device(info, notes)
-        self.comm = comm = connect(info, device, notes)
+        # A latecomer could not tell which of a script's runs the others are in.
+        is_elastic = next(_RUNS) == 0 and self._may_be_elastic() and bool(info.machine) and can_replace_default_group()
+        if info.machine and info.rank == 0:
+            # What an earlier run has said of changing members no longer holds.
+            launcher_client.report(launcher_client.WELCOME, "null")
+        self.comm = comm = connect(info, device, notes, is_elastic)
         self.resolved = resolved = resolve_across_ranks(settings, info, device, comm, notes)
         debug(f"runs {resolved.precision} on {device}, with sync {resolved.sync}")
         self._share_generators()
@@ -76,7 +87,9 @@ class Runtime:
         self.stop_signal = stop_signal = StopSignal()
         self.loop_tracker, main = LoopTracker(), resolved.main
         self.epoch_tracker = EpochTracker(self.loop_tracker, comm, device, notes)
-        headroom = Headroom(device, info.memory, info.local_size if info.virtual or device.type == "cpu" else 1)
+        self.headroom = headroom = Headroom(
+            device, info.memory, info.local_size if info.virtual or device.type == "cpu" else 1
+        )
         self.topology = topology = gather_topology(info, device, headroom, comm)
         proportions = Proportions(topology.first_shares)
         timer = StepTimer(
@@ -99,9 +112,10 @@ class Runtime:
             pieces,
             strategy.batch_to_device,
             stop_signal,
+            (lambda: self.members) if is_elastic else None,
         )
         self.autocast = Autocast(device, resolved.precision)
-        self.reducer = GradientReducer(strategy, tuner, self.loop_tracker, notes, stop_signal)
+        self.reducer = GradientReducer(strategy, tuner, self.loop_tracker, notes, stop_signal, resolved.scaled)
         selector = StrategySelector(context, resolved, topology, tuner, self.reducer)
         self.engine = StepEngine(
             self.reducer,
@@ -137,7 +151,7 @@ class Runtime:
             broadcaster,
         )
         targets = ["stdout"] if main.log_to is None else main.log_to
-        self.trackers = [open_tracker(target) for target in targets] if comm.rank == 0 else []
+        self.trackers = [open_tracker(target) for target in targets] if comm.shown_rank == 0 else []
         self.metric_logger = MetricLogger(self.trackers, comm, notes, lambda: self.reducer.method.steps_per_exchange)
         self.mean_weights = MeanWeights(context)
         self._mean_waits = MeanWaits(notes)
@@ -146,12 +160,12 @@ class Runtime:
         callbacks.append(self.epoch_tracker)
         if info.speed < 1:
             callbacks.append(DeviceThrottle(info.speed, device, self.loop_tracker, comm.stats))
-        if comm.size > 1:
+        if comm.may_have_peers:
             callbacks += [timer, FlushCallback(self.reducer, self.epoch_tracker), self.metric_logger]
         if (launcher_client.is_connected() or comm.size > 1) if main.progress is None else main.progress:
             # Each machine of a pool has someone watching it. A cluster's nodes usually share one log.
-            speaks = comm.rank == 0 or (info.pool_port is not None and info.local_rank == 0)
-            machines = MachineTable(topology, tuner) if topology.is_pool and comm.rank == 0 else None
+            speaks = comm.shown_rank == 0 or (info.pool_port is not None and info.local_rank == 0)
+            machines = MachineTable(tuner) if topology.is_pool and comm.shown_rank == 0 else None
             if speaks:
                 callbacks.append(
                     ProgressBar(
@@ -160,13 +174,17 @@ class Runtime:
                 )
             callbacks.append(SummaryTable(context, speaks))
         self.has_restarted = info.generation > 0
+        self.left_out: results.LeftOut = tuple
         self._add_checkpoint_callbacks(is_joiner)
         self.replica_guard = ReplicaGuard(context, self.reducer, topology.look_alike)
-        if comm.size > 1:
+        if comm.may_have_peers:
             # After a pool's snapshot, since a lost machine may be noticed here.
             callbacks.append(self.replica_guard)
         if info.memory is not None:
             memory.cap(device, info.memory, notes)
+
+    def _may_be_elastic(self) -> bool:
+        return True
 
     def _adjust_settings(self, settings: Settings) -> Settings:
         """The last word on what this rank asks for."""
@@ -178,10 +196,10 @@ class Runtime:
     def _add_checkpoint_callbacks(self, is_joiner: bool) -> None:
         main, parts = self.resolved.main, (self.checkpointer, self.context, self.engine)
         if self.info.machine:
-            elastic = ElasticCallback(
+            self.elastic = ElasticCallback(
                 self.info, *parts, self.reducer, self.states, self.stop_signal, main.checkpoint_dir
             )
-            self.loop_tracker.callbacks.append(elastic)
+            self.loop_tracker.callbacks.append(self.elastic)
         if main.checkpoint_dir is not None:
             self.loop_tracker.callbacks.append(
                 CheckpointCallback(
@@ -215,7 +233,7 @@ class Runtime:
 
     def mean(self, value: Any, count: Any) -> Any:
         before = self.comm.stats.waited
-        mean = results.mean(value, self.mean_weights.weight_of(value, count), self.comm)
+        mean = results.mean(value, self.mean_weights.weight_of(value, count), self.comm, self.left_out)
         if self.comm.size > 1 and self.is_training:
             self._mean_waits.add(self.comm.stats.waited - before)
         return mean
@@ -228,7 +246,7 @@ class Runtime:
             return gathered.attach(own, joined, rows, self.reducer.strategy.data_parallel_group)
 
         tracker.gathered_at = tracker.moment
-        return results.gather(value, tracker.share, self.comm, pad, attach)
+        return results.gather(value, tracker.share, self.comm, pad, attach, self.left_out)
 
     @property
     def is_training(self) -> bool:

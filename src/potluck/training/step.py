@@ -6,6 +6,7 @@ multiplied by `nominal / (scale * total weight)`, which is 1 when the guess is r
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +58,12 @@ class StepEngine:
         self._reducer = reducer
         self._loop_tracker = loop_tracker
         self._notes = notes
-        self._alone = reducer.strategy.comm.size == 1
+        self._comm = reducer.strategy.comm
+        self._is_plain = not (self._comm.may_have_peers or self.can_hold)
+        #: In a pool: called when a step's gradients lack a lost machine's share. If it returns, the step is void.
+        self.on_incomplete_step: Callable[[], None] | None = None
+        #: An optimizer calls backward itself, so its step cannot be held back.
+        self.has_closure = False
         self._accumulate = accumulate
         self._scale = LossScale() if scaled else None
         self._slots: dict[int, _Slot] = {}
@@ -126,16 +132,18 @@ class StepEngine:
         weight, self.last_count = weight_of(share, count), count
         if self._has_restored_gradients:
             self._place_restored_gradients()
-        elif self._alone and not self.can_hold and weight:
+        elif self._is_plain and weight:
             loss.backward(retain_graph=retain_graph)
             self._conclude(overflowed=False)
             return
-        if share is None and count is None and not self._alone:
+        if share is None and count is None and self._comm.size > 1:
             self._notes.once(
                 "run.backward was called outside a prepared loader's loop, so every rank's loss counts equally. "
                 "Loop over run.steps, or over the loader that run.prepare returned; or pass count=."
             )
         self._reducer.refuse_stray_gradients()
+        if weight:
+            self._reducer.watch_loss(loss, self.step + (not self._counted))
         slot = self._slots.setdefault(self._ordinal, _Slot())
         if slot.unit is None:
             by_samples = count is None and share is not None and share.total
@@ -197,7 +205,7 @@ class StepEngine:
             slot.gradients = {}
 
         slot.weight += weight
-        if self._ends_step and not self._alone:
+        if self._ends_step and self._comm.size > 1:
             totals, total = reducer.backward_and_sync(run_backward, self._ordinal, slot.weight, overlap=contributes)
         else:
             reducer.backward(run_backward)
@@ -205,7 +213,14 @@ class StepEngine:
         if not self._ends_step:
             slot.gradients = totals
             return {}
-        slot.weight, slot.unit, slot.last_total = 0.0, None, total or slot.last_total
+        slot.weight, slot.unit = 0.0, None
+        if self._comm.lost and self.on_incomplete_step is not None and reducer.method.global_gradients:
+            self.on_incomplete_step()
+            self.step, self._counted = self.step - self._counted, False
+            self._conclude(overflowed=True)
+            # Not None, since the script may look at its gradients.
+            return {key: gradient.zero_() for key, gradient in totals.items()}
+        slot.last_total = total or slot.last_total
         return self._unscale(totals if total else {}, unit * total)
 
     def _unscale(self, totals: dict[int, Tensor], divisor: float) -> dict[int, Tensor]:

@@ -26,6 +26,7 @@ def gate_optimizer(
                     "Call run.backward before optimizer.step(), or drop those settings."
                 )
             kwargs.pop("closure", None)
+            engine.has_closure = True
             return plain(functools.partial(_agreed_loss, closure, before_step, global_mean), *args[1:], **kwargs)
         before_step()
         if not engine.has_run and any(p.grad is not None for g in optimizer.param_groups for p in g["params"]):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from potluck.config.sync_methods import DEFAULT_SYNC
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.hardware.autocast import AUTOCAST_DTYPES
 from potluck.parallel.balancing.topology import Topology
 from potluck.parallel.balancing.tuner import AutoTuner

@@ -26,3 +26,14 @@ class PoolEndedError(PeerLostError):
 
     def __init__(self) -> None:
         super().__init__("the pool has ended.")
+
+
+class RankLostError(PoolEndedError):
+    """A collective has ended without these ranks, whose machines are gone. The other ranks can still talk.
+
+    `ranks` is empty after a sum that went through rank 0, since the others cannot tell which they are.
+    """
+
+    def __init__(self, ranks: frozenset[int]) -> None:
+        super().__init__()
+        self.ranks = ranks

@@ -1,21 +1,27 @@
 """`potluck join INVITE` with no script: which files leave the host, and what the joiner accepts."""
 
 import asyncio
+import dataclasses
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import Shell, posix_only
 
-from potluck.distributed.pool.invite import FINGERPRINT_SIZE, SECRET_SIZE, Invite
+from potluck.distributed.pool import acceptor
+from potluck.distributed.pool.invite import FINGERPRINT_SIZE, SECRET_SIZE, Invite, url_of_any
 from potluck.distributed.pool.paths import is_portable
-from potluck.launcher import pooled, shared_files
+from potluck.launcher import fetch, pooled, shared_files
 from potluck.launcher.fetch import Listing
 from potluck.launcher.job import Job
 from potluck.launcher.join import read_invite
@@ -80,7 +86,6 @@ def test_the_question_a_changed_file_and_a_link_in_the_way(shell, elsewhere):
     assert "data/rows has changed since the host started" in answer(b"y\n")
     (folder,) = elsewhere.folder.glob("potluck-*")
     assert files_in(folder) == []
-    (folder / "data").rmdir()
     (folder / "data").symlink_to(elsewhere.folder)
     assert "goes through a link" in answer(b"yes\n")
 
@@ -88,8 +93,9 @@ def test_the_question_a_changed_file_and_a_link_in_the_way(shell, elsewhere):
 def test_missing_packages_are_named_before_anything_is_fetched(shell, elsewhere):
     optional = "try:\n    import an_optional_one\nexcept ImportError:\n    pass"
     write({"train.py": f"import os, torch, helper\n{optional}", "helper.py": "from not_installed.sub import x"})
-    _, invite = shell.host("train.py")
+    host, invite = shell.host("train.py")
     assert elsewhere.join(invite, "--yes").error().endswith("-m pip install not_installed")
+    host.wait_for("cannot take part: it lacks not_installed.")
     assert not list(elsewhere.folder.glob("potluck-*"))
 
 
@@ -111,13 +117,70 @@ def test_hidden_ignored_and_private_files_stay_home(with_git):
     assert listing["withheld"] == ["a.log"]
 
 
-def test_a_large_folder_or_a_home_folder_is_not_shared(monkeypatch):
-    write({"train.py": ""})
-    with open("big", "wb") as file:
+def offered(*chosen):
+    files = shared_files.list_shared_files(Job("train.py"), [], chosen)
+    return [name for name, _, _ in files.listing["files"]], files.advice()
+
+
+def test_the_script_is_always_offered_and_the_host_chooses_what_else(monkeypatch):
+    """Case 62."""
+    trainers = ["out/checkpoint-5/trainer_state.json", "out/checkpoint-5/model.safetensors"]
+    write(
+        {"train.py": "import helper", ".gitignore": "ignored", **dict.fromkeys(["helper.py", "ignored", *trainers], "")}
+    )
+    write({"data/small": "", "notes": ""})
+    with open("data/big", "wb") as file:
         file.truncate(shared_files.MOST_BYTES + 1)
-    assert "so it shares none" in shared_files.list_shared_files(Job("train.py"), [])
+    names, advice = offered()
+    assert names == ["helper.py", "notes", "train.py"]
+    assert "not offered: data. To offer a file or folder of any size, add --share PATH" in advice
+    assert offered("data", "ignored") == (["data/big", "data/small", "helper.py", "ignored", "notes", "train.py"], None)
+    with pytest.raises(PotluckError, match="hidden or lies outside"):
+        offered(".gitignore")
     monkeypatch.setattr(Path, "home", Path.cwd)
-    assert "home or root folder" in shared_files.list_shared_files(Job("train.py"), ["big"])
+    assert offered() == (["train.py"], None)
+
+
+def test_a_fetch_goes_on_where_it_stopped(shell, elsewhere):
+    write({"train.py": "", "rows": "abc" * 100_000})
+    _, text = shell.host("train.py")
+    invite, folder = Invite.decode(text), elsewhere.folder.resolve()
+    listing = asyncio.run(fetch.read_listing(invite, 10))
+    # Not the file's own start, so that the checksum shows whether it was kept.
+    fetch._partial(folder, listing.files[0])[0].write_text("cba" * 1000)
+    with pytest.raises(PotluckError, match="rows has changed"):
+        asyncio.run(fetch.fetch_files(invite, 10, listing, folder))
+    fetch._partial(folder, listing.files[0])[0].write_text("abc" * 1000)
+    asyncio.run(fetch.fetch_files(invite, 10, listing, folder))
+    assert files_in(folder) == ["rows", "train.py"]
+    assert (folder / "rows").read_text() == "abc" * 100_000
+
+
+def test_an_invite_has_every_address_and_the_joiner_finds_the_one_that_answers(shell, monkeypatch):
+    def interfaces(*pairs):
+        return {name: [SimpleNamespace(family=socket.AF_INET, address=address)] for name, address in pairs}
+
+    found = interfaces(("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("wlan0", "192.168.1.5"), ("ts0", "100.64.0.7"))
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: dict.fromkeys(found, SimpleNamespace(isup=True)))
+    assert acceptor._own_addresses() == ["192.168.1.5", "100.64.0.7"]
+    monkeypatch.undo()
+    host, text = shell.host(shell.script(""))
+    invite = Invite.decode(text)
+    several = dataclasses.replace(invite, url=url_of_any(["127.0.0.2", "127.0.0.1"], urlsplit(invite.url).port))
+    assert asyncio.run(fetch.read_listing(Invite.decode(several.encode()), 10)).script == "script.py"
+    host.kill()
+    with pytest.raises(PotluckError, match=r"127.0.0.2:\d+ or ws://127.0.0.1.*--tunnel or --relay"):
+        asyncio.run(fetch.read_listing(several, 0))
+
+
+def test_an_older_potluck_is_told_to_upgrade_on_both_screens(shell, monkeypatch):
+    host, invite = shell.host(shell.script(""))
+    monkeypatch.setattr(pooled, "PROTOCOL", pooled.PROTOCOL - 1)
+    with pytest.raises(PotluckError, match="Upgrade Potluck on the joiner"):
+        asyncio.run(fetch.read_listing(Invite.decode(invite), 10))
+    host.wait_for("Upgrade Potluck on the joiner")
+    assert "Upgrade Potluck on the host" in pooled.why_incompatible({"protocol": pooled.PROTOCOL + 1})
 
 
 def listing_with(*files, **more):
@@ -134,7 +197,6 @@ def listing_with(*files, **more):
         ),
         listing_with(["GIT~1/config", 1, ""]),
         listing_with(["a\x1b[2K", 1, ""]),
-        listing_with(["big", 1 << 40, ""]),
         listing_with(["minus", -1, ""]),
         listing_with(script="/bin/other.py"),
         listing_with(packages={"x": "x; rm y"}),

@@ -59,6 +59,7 @@ def test_a_drag_is_left_idle_unless_its_memory_is_needed():
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("growing", [0.0, 0.1])
 def test_shares_stay_near_equal_when_time_hardly_depends_on_them(seed, growing):
+    """Case 64."""
     balancer, chance, seen = Balancer((1.0, 1.0), look_alike=False), random.Random(seed), []
     for _ in range(5000):
         seen.append(sizes := cut(32, balancer.proportions))

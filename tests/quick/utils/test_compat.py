@@ -254,6 +254,8 @@ def test_accelerate(monkeypatch):
     assert not accelerate_compat.is_initialised(state.PartialState)
     Accelerator(cpu=True)
     assert seen[0] and accelerate_compat.is_initialised(state.PartialState)
+    accelerate_compat.set_ranks(state.PartialState, 2, 3)
+    assert (state.PartialState().process_index, state.PartialState().num_processes) == (2, 3)
 
 
 def test_transformers():
@@ -295,6 +297,7 @@ def test_lightning(monkeypatch):
     lightning_compat.stop_polling_for_sigterm(trainer)
     trainer.fit(Watched(), batches(8, 4))
     assert seen == [("training_step", True), ("training_step", False)]
+    assert lightning_compat.moved_to_the_device(trainer.lightning_module, [torch.ones(1)])[0].item() == 1
     assert "fit_loop" in lightning_compat.loops_state(trainer)
     connector = lightning_compat.checkpoint_connector(trainer)
     torch.save(connector.dump_checkpoint(), "saved.ckpt")

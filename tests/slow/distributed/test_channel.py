@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import struct
+from types import SimpleNamespace
 
 import pytest
 from support.faults import Line
@@ -37,7 +38,7 @@ async def meeting_place(through_relay):
     async with await relay.Relay().listen("127.0.0.1", 0) as server:
         url = f"ws://127.0.0.1:{sockets.bound_port(server)}"
         venue = Endpoint(relay=url) if through_relay else Endpoint(listen=("127.0.0.1", 0))
-        async with open_endpoint(venue, admit, lambda: False) as invite:
+        async with open_endpoint(venue, SimpleNamespace(admit=admit, in_doubt=False)) as invite:
             try:
                 yield invite, far, links
             finally:
@@ -107,7 +108,7 @@ def test_a_member_that_breaks_the_rules_is_dropped(packets, reason):
             await exchange(near, far)
             with contextlib.suppress(LinkLostError):
                 for packet in packets:
-                    await near._link.send(packet)
+                    await near.link.send(packet)
             while far.loss is None:
                 await asyncio.sleep(0.02)
             assert reason in far.loss
@@ -187,7 +188,7 @@ def test_the_relay_limits_rooms_and_keeps_each_for_its_host():
 @pytest.mark.parametrize(
     ("difference", "refusal"),
     [
-        ({"protocol": 1, "version": "0.0.1"}, "the joiner 0.0.1. Install the same on both"),
+        ({"protocol": 1, "version": "0.0.1"}, "Upgrade Potluck on the joiner"),
         ({"torch": "2.4.1+cu121"}, "torch 2.4.1"),
         ({"byteorder": "middle"}, "order a number's bytes differently"),
         ({"ranks": 10**6}, "from 1 to 256 devices"),

@@ -1,6 +1,8 @@
 """`host`, `join` and `relay` as real processes on loopback."""
 
 import dataclasses
+import shutil
+import subprocess
 
 import pytest
 from support.faults import Line
@@ -62,7 +64,8 @@ def test_wrong_invites_and_strangers_do_not_disturb_the_host(shell, through_rela
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ([], "give one of --listen"),
+        (["--listen", "127.0.0.1:0", "--relay", "ws://127.0.0.1:1"], "give one of --listen"),
+        (["--listen", "127.0.0.1:0", "--share", "absent"], "--share names absent, which does not exist"),
         (["--listen", "8765"], "use ADDRESS:PORT"),
         (["--relay", "ftp://127.0.0.1"], "use ws://HOST:PORT"),
         (["--listen", "127.0.0.1:0", "--shares", "1,1,1"], "3 numbers, but the run has 2 machines"),
@@ -86,15 +89,24 @@ def test_bad_host_options_get_one_message(shell, options, message):
 def test_machines_that_differ_each_get_one_message(shell, theirs, message):
     host, invite = shell.host(shell.script(TRAIN), 2, 900, 0, 1)
     joiner = shell.join(invite, "script.py", *theirs)
-    assert message in host.error()
     assert message in joiner.error()
+    assert host.wait_for("waiting for 1 more", 2).err.count(message) == 1
 
 
-def test_a_joiners_failure_is_named_on_the_host(shell):
+def test_a_joiners_failure_is_named_on_the_host_which_waits_on(shell):
+    """Case 61."""
     host, invite = shell.host(shell.script(HELLO))
     joiner = shell.join(invite, shell.script("import not_installed", "other.py"))
-    assert "rank 1 failed: ModuleNotFoundError: No module named 'not_installed'" in host.error()
     assert "Traceback" in joiner.fails().err
+    host.wait_for("away: rank 1 failed: ModuleNotFoundError: No module named 'not_installed'")
+    shell.join(invite, "script.py").succeeds()
+    assert host.succeeds().out.endswith("mean 0.5 of 2 in fp32\n")
+
+
+def test_a_script_that_fails_everywhere_ends_the_pool(shell):
+    host, invite = shell.host(shell.script("import not_installed"))
+    shell.join(invite, "script.py").fails()
+    assert "No module named 'not_installed'" in host.fails().err
 
 
 def test_the_relay_sees_only_ciphertext(shell):
@@ -136,3 +148,25 @@ def test_stock_torch_distributed_runs_over_the_pool(shell):
     shell.join(invite, "script.py").fails()
     assert "rank 1 sent all_reduce of float32 [2], and rank 0 expected all_reduce of float16 [2]" in host.error()
     assert "all right" in host.out
+
+
+def test_a_host_needs_no_flag(shell):
+    """In a network namespace of its own, since it listens on every address."""
+    apart = "unshare", "--user", "--map-root-user", "--net"
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("needs network namespaces")
+    source = """
+        import subprocess, sys
+        for command in ("link set lo up", "link add v0 type veth peer name v1", "link set v0 up", "link set v1 up",
+                        "addr add 192.168.77.5/24 dev v0", "addr add 100.64.0.7/32 dev v1"):
+            subprocess.run(["ip", *command.split()], check=True)
+        potluck = sys.executable, "-m", "potluck"
+        with subprocess.Popen([*potluck, "host", "--cpu", "script.py"], stdout=subprocess.PIPE, text=True) as host:
+            subprocess.run([*potluck, *host.stdout.readline().split()[1:], "--cpu", "--yes"], check=True)
+            host.stdout.read()
+    """
+    shell.script(HELLO)
+    both = shell.starts_fresh().python(shell.script(source, "both.py"), prefix=apart).succeeds()
+    assert both.out == "mean 0.5 of 2 in fp32\n"
+    for words in ("ws://192.168.77.5:8765", "ws://100.64.0.7:8765", "For a machine outside them"):
+        assert words in both.err

@@ -58,6 +58,8 @@ def test_commands(shell, block):
             continue
         words = [address if re.fullmatch(r"(0\.0\.0\.0|node0):\d+", word) else word for word in words]
         words = [word.replace("examples/", f"{EXAMPLES}/") for word in words]
+        if words[0] == "host" and "--listen" not in words:
+            words[1:1] = "--listen", address
         if words[0] == "join":
             if invite is None:
                 host, invite = shell.host("train.py")

@@ -139,5 +139,5 @@ def test_a_pools_host_keeps_its_light_snapshots_on_the_device(tmp_path):
         host, invite = shell.host("--virtual", 1, "--sync", "exact", script(shell, source))
         shell.join(invite, "--virtual", 1, "script.py").succeeds()
         waits = list(map(int, host.succeeds().out.splitlines()[-1].split()))
-    # The first is full, as are those before the last batch and after it.
-    assert [bool(count) for count in waits] == [True, *[False] * 5, True, True]
+    # The first is full, as is the one before the last batch.
+    assert [bool(count) for count in waits] == [True, *[False] * 5, True]

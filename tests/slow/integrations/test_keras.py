@@ -43,7 +43,7 @@ def test_the_torch_backend_on_virtual_devices(shell):
 
 
 def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell):
-    host, steps = churn.endure(shell, SCRIPT, "pool")
+    host, steps = churn.endure(shell, SCRIPT, "pool", restarts=True)
     numbers = [step for step, _ in steps]
     # The step in which the loss shows is kept, though its callbacks are not called.
     assert numbers == sorted(set(numbers))

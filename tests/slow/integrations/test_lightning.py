@@ -44,11 +44,13 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell, scenarios):
     assert stock.global_step == 15
 
 
-def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, scenarios):
-    _, steps = churn.endure(shell, SCRIPT, "churn")
-    assert [step for step, _ in steps] == list(range(1, 13))
+@pytest.mark.parametrize(("name", "count"), [("through_churn", 12), ("regrouping", 16)])
+def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, scenarios, name, count):
+    """Only a script's first training goes on without a restart."""
+    _, steps = churn.endure(shell, SCRIPT, name, restarts=name == "through_churn")
+    assert [step for step, _ in steps] == list(range(1, count + 1))
     assert (steps[0][1], min(ranks for _, ranks in steps), steps[-1][1]) == (2, 1, 2)
-    assert_like_one_process(scenarios.through_churn, torch.load("rank0.pt"), torch.load("second/rank1.pt"))
+    assert_like_one_process(getattr(scenarios, name), torch.load("rank0.pt"), torch.load("second/rank1.pt"))
 
 
 def test_all_gather_carries_gradients_and_ctrl_c_saves(shell, scenarios):

@@ -170,7 +170,7 @@ def test_accelerates_notebook_launcher_and_a_failure(capsys):
         (lambda: potluck.launch(print, virtuals=2), "virtuals is not a setting. Did you mean virtual?"),
         (lambda: potluck.launch(print, virtual=0), "^virtual is 0"),
         (lambda: potluck.launch(threading.Lock), "its result cannot be sent back"),
-        (lambda: potluck.host(print), "give one of"),
+        (lambda: potluck.host(print, listen="127.0.0.1:0", relay="ws://127.0.0.1:1"), "give one of"),
         (lambda: potluck.join("hello"), "not an invite"),
     ],
 )

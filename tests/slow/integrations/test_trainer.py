@@ -48,11 +48,13 @@ def test_a_pool_with_unequal_shares_and_no_shared_disk(shell):
 
 @pytest.mark.preloads("transformers")
 @pytest.mark.versions
-def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell):
-    _, steps = churn.endure(shell, SCRIPT, "churn", options=("--sync", "exact"))
-    assert [step for step, _ in steps] == list(range(1, 13))
+@pytest.mark.parametrize(("name", "count"), [("through_churn", 12), ("regrouping", 16)])
+def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, name, count):
+    """Only a script's first training goes on without a restart."""
+    _, steps = churn.endure(shell, SCRIPT, name, options=("--sync", "exact"), restarts=name == "through_churn")
+    assert [step for step, _ in steps] == list(range(1, count + 1))
     assert (steps[0][1], min(ranks for _, ranks in steps), steps[-1][1]) == (2, 1, 2)
-    assert_like_one_process(with_trainer.through_churn, torch.load("rank0.pt"), torch.load("second/rank1.pt"))
+    assert_like_one_process(getattr(with_trainer, name), torch.load("rank0.pt"), torch.load("second/rank1.pt"))
 
 
 @pytest.mark.parametrize(

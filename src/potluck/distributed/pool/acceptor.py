@@ -19,7 +19,7 @@ from potluck.distributed.pool import relay, sockets
 from potluck.distributed.pool.channel import DOUBT_SECONDS, TICK_SECONDS
 from potluck.distributed.pool.handshake_limits import HandshakeLimiter
 from potluck.distributed.pool.identity import HostIdentity
-from potluck.distributed.pool.invite import Invite, url_of
+from potluck.distributed.pool.invite import Invite, url_of_any
 from potluck.distributed.pool.link import Link, LinkLostError, NotTrustedError
 from potluck.distributed.pool.packets import ProtocolError
 from potluck.utils.errors import PotluckError
@@ -27,6 +27,7 @@ from potluck.utils.log import Notes
 
 #: Calls through a relay that have yet to show the invite. A new one pushes out the oldest.
 _MOST_UNPROVEN = 64
+_MOST_ADDRESSES = 6
 _REFUSALS: dict[int | None, str] = {relay.ROOM_TAKEN: "another host uses this invite there", relay.FULL: "it is full"}
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vEthernet", "vmnet", "vboxnet")
 
@@ -43,11 +44,13 @@ class Acceptor:
         self._claim = secrets.token_hex(16)
         self._haste = 1.0
         self._notes = Notes(speaks=True)
+        #: Since when joiners could reach this machine without a break. None while its relay is lost.
+        self.reachable_since: float | None = 0.0
 
     async def listen(self, host: str, port: int) -> str:
         """The URL at which others can reach the host."""
         self._server = await sockets.listen(self._answer_directly, host, port, limiter=self._limiter)
-        return url_of(_own_address() if host in ("0.0.0.0", "::") else host, sockets.bound_port(self._server))
+        return url_of_any(_own_addresses() if host in ("0.0.0.0", "::") else [host], sockets.bound_port(self._server))
 
     async def wait_at_relay(self, invite: Invite, patience: float, in_doubt: Callable[[], bool]) -> None:
         started = dialled = time.monotonic()
@@ -84,12 +87,15 @@ class Acceptor:
             await asyncio.sleep(TICK_SECONDS)
             # After an outage the old connection may take many seconds to come back, or never tell that it is dead.
             if reading.done() or (in_doubt() and time.monotonic() - opened > DOUBT_SECONDS):
+                self.reachable_since = None if reading.done() else self.reachable_since
                 if isinstance(fresh := await self._open_room(invite, self._haste), str):
+                    self.reachable_since = None
                     if reading.done():
                         self._notes.once(f"lost the relay at {invite.url}; dialling it again.")
                     await asyncio.sleep(0.0 if in_doubt() else 0.4)
                     continue
                 room.transport.abort()
+                self.reachable_since = time.monotonic() if self.reachable_since is None else self.reachable_since
                 room, reading, opened = fresh, self._spawn(self._take_tickets(fresh, invite)), time.monotonic()
 
     async def _take_tickets(self, room: ClientConnection, invite: Invite) -> None:
@@ -147,14 +153,14 @@ class Acceptor:
         return _REFUSALS.get(room.close_code, "it is not a Potluck relay")
 
 
-def _own_address() -> str:
-    """A best guess at this machine's address on its network."""
-    states = psutil.net_if_stats()
-    for name, addresses in psutil.net_if_addrs().items():
-        if name in states and states[name].isup and not name.startswith(_VIRTUAL_INTERFACES):
-            for entry in addresses:
-                if entry.family == socket.AF_INET:
-                    address = ipaddress.ip_address(entry.address)
-                    if not address.is_loopback and not address.is_link_local:
-                        return str(address)
-    return "127.0.0.1"
+def _own_addresses() -> list[str]:
+    """This machine's addresses on its networks. Those of containers and virtual machines count only if alone."""
+    states, found = psutil.net_if_stats(), list[tuple[bool, str]]()
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries if name in states and states[name].isup else ():
+            if entry.family == socket.AF_INET:
+                address = ipaddress.ip_address(entry.address)
+                if not address.is_loopback and not address.is_link_local:
+                    found.append((name.startswith(_VIRTUAL_INTERFACES), str(address)))
+    real = [address for is_virtual, address in found if not is_virtual]
+    return (real or [address for _, address in found] or ["127.0.0.1"])[:_MOST_ADDRESSES]

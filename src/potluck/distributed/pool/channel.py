@@ -38,7 +38,7 @@ class Channel:
         self.quiet = 0.0
         self.round_trip = 0.0
         self.bytes_sent = self.bytes_received = 0
-        self._link: Link | None = None
+        self.link: Link | None = None
         self._pumps: list[asyncio.Task[None]] = []
         self._outbox: dict[int, Packet] = {}
         self._inbox: deque[Packet] = deque()
@@ -55,7 +55,7 @@ class Channel:
         """Use this link from now on. Returns when it breaks or is replaced, or the channel ends."""
         self._stop_pumps()
         if self.loss is None:
-            self._link, self._next, self.quiet = link, None, 0.0
+            self.link, self._next, self.quiet = link, None, 0.0
             self._pumps = pumps = [asyncio.create_task(self._read(link)), asyncio.create_task(self._write(link))]
             try:
                 await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
@@ -98,8 +98,8 @@ class Channel:
                 async with asyncio.timeout(patience):
                     while self.loss is None and self._delivered < self._queued:
                         await asyncio.sleep(0.02)
-                    if self.loss is None and self._link is not None:
-                        await self._link.send(self._heartbeat(is_last=True))
+                    if self.loss is None and self.link is not None:
+                        await self.link.send(self._heartbeat(is_last=True))
         finally:
             self.end("it was closed")
 

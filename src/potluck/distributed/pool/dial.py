@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import ssl
 import time
@@ -33,15 +34,17 @@ async def channel_to_host(invite: Invite, greeting: dict[str, Any], patience: fl
     context, notes, started = joiner_context(invite), Notes(speaks=True), time.monotonic()
     # The same on each try, so that a call whose answer was lost does not count as a second machine.
     name = secrets.token_hex(16)
+    invites = [dataclasses.replace(invite, url=url) for url in invite.urls]
     while True:
         try:
             dialled = time.monotonic()
+            invite = await _nearest(invites, context)
             link, answer = await _call(invite, context, {**greeting, "channel": name}, sockets.HANDSHAKE_SECONDS)
             break
         except _NotYetError as reason:
             if time.monotonic() - started >= patience:
                 raise PotluckError(f"{reason} To wait longer than {patience:g} s, pass --wait SECONDS.") from None
-        notes.once(f"waiting up to {patience:g} s for the pool at {invite.url} ...")
+        notes.once(f"waiting up to {patience:g} s for the pool at {_listed(invites)} ...")
         await asyncio.sleep(0.5)
     if "refused" in answer:
         await link.close()
@@ -58,6 +61,35 @@ async def channel_to_host(invite: Invite, greeting: dict[str, Any], patience: fl
         finally:
             keeper.cancel()
             await asyncio.gather(keeper, return_exceptions=True)
+
+
+def _listed(invites: list[Invite]) -> str:
+    return " or ".join(invite.url for invite in invites)
+
+
+async def _nearest(invites: list[Invite], context: ssl.SSLContext) -> Invite:
+    """The first address at which the host proves itself. On another network, one may be some other machine's."""
+
+    async def try_one(invite: Invite) -> Invite:
+        link, _ = await _call(invite, context, {"resume": True}, sockets.HANDSHAKE_SECONDS)
+        link.abort()
+        return invite
+
+    if len(invites) == 1:
+        return invites[0]
+    tries = [asyncio.create_task(try_one(invite)) for invite in invites]
+    try:
+        for attempt in asyncio.as_completed(tries):
+            with contextlib.suppress(_NotYetError, PotluckError):
+                return await attempt
+    finally:
+        for task in tries:
+            task.cancel()
+        await asyncio.gather(*tries, return_exceptions=True)
+    raise _NotYetError(
+        f"no host for this invite answers at {_listed(invites)}. Check that it is running, and that its firewall lets "
+        "Python in. If it is on another network, it needs --tunnel or --relay, or both machines need Tailscale."
+    )
 
 
 async def _keep_up(

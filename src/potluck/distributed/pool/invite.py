@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import zlib
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -15,6 +16,9 @@ PREFIX = "potluck1-"
 FINGERPRINT_SIZE = 16
 SECRET_SIZE = 16
 _CHECKSUM_SIZE = 4
+#: Further addresses stand in the first one's path, so that an older Potluck can dial it and be told to upgrade.
+_OTHERS = "/or/"
+_IPV4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,15 @@ class Invite:
     def room(self) -> str:
         """The pool's name at a relay. It reveals nothing of the secret."""
         return hashlib.sha256(b"potluck room" + self.fingerprint).hexdigest()[:32]
+
+    @property
+    def urls(self) -> list[str]:
+        """Each address at which the host may be found."""
+        first, _, others = self.url.partition(_OTHERS)
+        return [
+            first,
+            *(url_of(host, urlsplit(first).port or 80) for host in others.split(",") if _IPV4.fullmatch(host)),
+        ]
 
     def encode(self) -> str:
         body = self.fingerprint + self.secret + self.url.encode()
@@ -84,6 +97,10 @@ def split_address(address: str, name: str) -> tuple[str, int]:
     if not colon or not port.isdecimal() or int(port) > 65535:
         raise PotluckError(f"{name} is {address!r}; use ADDRESS:PORT, such as 0.0.0.0:8765.")
     return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def url_of_any(hosts: list[str], port: int) -> str:
+    return url_of(hosts[0], port) + (_OTHERS + ",".join(hosts[1:]) if hosts[1:] else "")
 
 
 def url_of(host: str, port: int) -> str:

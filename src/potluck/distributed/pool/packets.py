@@ -39,6 +39,11 @@ def control(**message: Any) -> Packet:
     return Packet(CONTROL, body=json.dumps(message).encode())
 
 
+def loss_of(rank: int) -> Packet:
+    """Tells every rank that nothing more will come from this one."""
+    return Packet(DATA, rank, EVERYONE)
+
+
 def parse_header(raw: bytes) -> tuple[int, int, int, int]:
     kind, source, target, length = HEADER.unpack(raw)
     if kind > HEARTBEAT or length > MAX_BODY:

@@ -46,4 +46,4 @@ class SlowSwitch(Switch):
         while True:
             arrival, raw = await self._queues[rank].get()
             await asyncio.sleep(arrival - asyncio.get_running_loop().time())
-            await self._deliver(rank, raw)
+            self._deliver(rank, raw)

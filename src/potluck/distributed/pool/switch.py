@@ -6,7 +6,7 @@ import hmac
 import secrets
 
 from potluck.distributed.pool.channel import Channel
-from potluck.distributed.pool.packets import EVERYONE, Packet, read_packet
+from potluck.distributed.pool.packets import EVERYONE, Packet, loss_of, read_packet
 
 
 class Switch:
@@ -46,26 +46,46 @@ class Switch:
         if self._server is not None:
             self._server.close()
 
-    async def route(self, packet: Packet, origin: Channel | None = None) -> None:
-        for rank in self._local_ranks:
-            if packet.target in (rank, EVERYONE) and packet.source != rank and not self.is_cut:
-                await self._deliver(rank, packet.encode())
-        if packet.target in self._local_ranks:
-            return
-        for channel, ranks in self._channels.items():
-            if channel is not origin and (ranks is None or packet.target == EVERYONE or packet.target in ranks):
-                await channel.wait_for_room()
-                # Only now, or a packet of the old workers could follow the word to start new ones.
-                if not self.is_cut:
-                    channel.send(packet)
+    def drop(self, channel: Channel) -> None:
+        """Go on without its ranks. All the others have had the same packets from them when they hear of it."""
+        for rank in self._channels.pop(channel) or ():
+            self._pass_on(loss_of(rank), channel)
 
-    async def _deliver(self, rank: int, raw: bytes) -> None:
+    async def route(self, packet: Packet, origin: Channel | None = None) -> None:
+        for rank in self._ranks_for(packet):
+            if (writer := self._workers.get(rank)) is not None and not writer.is_closing():
+                with contextlib.suppress(ConnectionError):
+                    await writer.drain()
+        for channel in self._channels_for(packet, origin):
+            await channel.wait_for_room()
+        # Only now, and to all at once. Meanwhile the sender may have been dropped, or new workers been ordered.
+        if origin is None or origin in self._channels:
+            self._pass_on(packet, origin)
+
+    def _ranks_for(self, packet: Packet) -> list[int]:
+        return [rank for rank in self._local_ranks if packet.target in (rank, EVERYONE) and packet.source != rank]
+
+    def _channels_for(self, packet: Packet, origin: Channel | None) -> list[Channel]:
+        if packet.target in self._local_ranks:
+            return []
+        return [
+            channel
+            for channel, ranks in self._channels.items()
+            if channel is not origin and (ranks is None or packet.target == EVERYONE or packet.target in ranks)
+        ]
+
+    def _pass_on(self, packet: Packet, origin: Channel | None) -> None:
+        if not self.is_cut:
+            for rank in self._ranks_for(packet):
+                self._deliver(rank, packet.encode())
+            for channel in self._channels_for(packet, origin):
+                channel.send(packet)
+
+    def _deliver(self, rank: int, raw: bytes) -> None:
         if rank in self._early:
             self._early[rank].append(raw)
         elif not (writer := self._workers[rank]).is_closing():
             writer.write(raw)
-            with contextlib.suppress(ConnectionError):
-                await writer.drain()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(EOFError, OSError, ValueError, asyncio.CancelledError):

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import itertools
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from potluck.integrations.accelerate.batching import BatchingRules, GlobalBatch,
 from potluck.integrations.accelerate.operations import synchronize_rng_states
 from potluck.integrations.accelerate.options import DataLoaderConfiguration
 from potluck.integrations.runtime import IntegrationRuntime
-from potluck.utils import tree
+from potluck.utils import tree, wire
 from potluck.utils.errors import SettingError
 
 
@@ -81,6 +82,8 @@ class AccelerateLoader(LoaderProxy):
         self.iteration = self._skipped = 0
         self.end_of_dataloader = self._has_global_batches = False
         self.share: AccelerateShare | None = None
+        #: The pass's batches of indices, where a pool may have to open it again.
+        self._order: list[list[Any]] | None = None
         #: None leaves it to the prepared models' mode. Only training batches are cut by the ranks' shares.
         self.is_for_training: bool | None = None
         self._dispatches = self._is_stream if options.dispatch_batches is None else options.dispatch_batches
@@ -121,6 +124,11 @@ class AccelerateLoader(LoaderProxy):
     def total_dataset_length(self) -> int:
         return len(self._plain.dataset)  # type: ignore[arg-type]
 
+    @property
+    def can_open_again(self) -> bool:
+        """In the middle of a pass, for other ranks."""
+        return not (self._is_stream or self._dispatches or self.is_ready_made) and length_of(self._plain) is not None
+
     def set_epoch(self, epoch: int) -> None:
         self.iteration = epoch
         for part in (self._source, getattr(self._source, "sampler", None), self._plain.dataset):
@@ -152,7 +160,8 @@ class AccelerateLoader(LoaderProxy):
         on_want, self.end_of_dataloader = loop_tracker.hooks("on_batch_end"), False
         active.append(self)
         try:
-            batches = self._open()
+            self._order = None
+            batches = self._open(self._skipped)
             current = next(batches, None)
             while current is not None:
                 (batch, self.share), current = current, next(batches, None)
@@ -161,6 +170,11 @@ class AccelerateLoader(LoaderProxy):
                 yield transfer.to_device(batch, runtime.device, runtime.notes) if self._moves else batch
                 for hook in on_want:
                     hook(loop)
+                if self.is_for_training and runtime.batches_to_repeat is not None:
+                    batches.close()
+                    loop.batches -= runtime.batches_to_repeat
+                    batches = self._open(self._skipped + loop.batches)
+                    current = next(batches, None)
             self.iteration, loop.is_finished = self.iteration + 1, True
         finally:
             active.remove(self)
@@ -194,24 +208,36 @@ class AccelerateLoader(LoaderProxy):
         runtime = self._loader_options.runtime
         return runtime.comm.size == 1 and not runtime.has_restarted
 
-    def _open(self) -> Iterator[tuple[Any, AccelerateShare]]:
+    def _open(self, skipped: int) -> Generator[tuple[Any, AccelerateShare], None, None]:
         loader_options = self._loader_options
         kinds = [kind for kind in loader_options.rng_types if kind != "generator" or self._generator is not None]
         if self._generator is not None and self._seed is not None:
             self._generator.manual_seed(self._seed + self.iteration)
         synchronize_rng_states(kinds, self._generator)
         self.set_epoch(self.iteration)
+        if self.is_for_training and loader_options.runtime.batches_to_repeat is not None:
+            loader_options.runtime.batches_to_repeat = None
+            self._agree_on_order()
         if self._is_stream and self._reads_stream_plainly():
-            for batch in itertools.islice(self._inner, self._skipped, None):
+            for batch in itertools.islice(self._inner, skipped, None):
                 size = tree.count_samples(batch) or 1
                 yield batch, AccelerateShare((size,), 0, real=size)
             return
         # Fixed so far ahead that no rank has cut that batch yet.
         coming = deque([loader_options.runtime.context.proportions.current] * (self._ahead + 1))
-        shares = self._shares(coming)
+        shares = self._shares(coming, skipped)
         for batch, share in self._from_stream(shares) if self._is_stream else self._from_indices(shares):
             coming.append(loader_options.runtime.context.proportions.current)
             yield batch, share
+
+    def _agree_on_order(self) -> None:
+        """Collective, after a pool's members have changed. A newcomer's sampler may not repeat the others' order."""
+        here, order = self._loader_options.runtime.process, list(self._batches())
+        mine = zlib.crc32(wire.encode(order)), read_ahead(self._plain)
+        checksums, ahead = zip(*here.all_values("a loader's new ranks", mine), strict=True)
+        self._ahead = max(ahead)
+        if len(set(checksums)) > 1:
+            self._order = here.from_rank("a loader's order", order)
 
     def _from_stream(
         self, shares: Iterator[tuple[list[Any], AccelerateShare]]
@@ -233,13 +259,13 @@ class AccelerateLoader(LoaderProxy):
         for batch in self._inner:
             yield batch, waiting.popleft()
 
-    def _shares(self, coming: deque[tuple[float, ...]]) -> Iterator[tuple[list[Any], AccelerateShare]]:
+    def _shares(self, coming: deque[tuple[float, ...]], skipped: int) -> Iterator[tuple[list[Any], AccelerateShare]]:
         runtime, rules = self._loader_options.runtime, self.rules
         rank, trains = runtime.comm.rank, self.is_for_training
         trains = any(model.training for model in runtime.micro_batches.models) if trains is None else trains
         may_recut = trains and not self.is_ready_made and rules.ending is not LastBatch.UNEVEN
         global_batch: GlobalBatch
-        for global_batch in itertools.islice(rules.global_batches(self._batches()), self._skipped, None):
+        for global_batch in itertools.islice(rules.global_batches(self._batches()), skipped, None):
             proportions = coming.popleft()
             recuts = rules.ranks != runtime.comm.size or (may_recut and len(set(proportions)) > 1)
             if recuts and self.is_ready_made:
@@ -256,6 +282,9 @@ class AccelerateLoader(LoaderProxy):
         """Lists of indices, or of a stream's samples."""
         here = self._loader_options.runtime.process
         reads = here.comm.rank == 0 or not self._dispatches
+        if self.is_for_training and self.can_open_again and here.comm.is_elastic:
+            self._order = list(map(list, self._source)) if self._order is None else self._order
+            return self._order
         if not self._is_stream:
             listed: Callable[[Any], list[Any]] = _in_a_list if self.is_ready_made else list
             batches = map(listed, self._source if reads else ())
@@ -271,23 +300,3 @@ class AccelerateLoader(LoaderProxy):
 
 def _in_a_list(item: Any) -> list[Any]:
     return [item]
-
-
-class _Skipping(DataLoader[Any]):
-    def __init__(self, loader: DataLoader[Any], batches: int) -> None:
-        vars(self).update(vars(loader), _whole=loader, _skipped=batches)
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return itertools.islice(vars(self)["_whole"], vars(self)["_skipped"], None)
-
-    def __len__(self) -> int:
-        return max(0, len(vars(self)["_whole"]) - int(vars(self)["_skipped"]))
-
-
-def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
-    """A loader that starts after that many batches. A prepared one does not load them, unless it is a stream."""
-    if num_batches < 0:
-        raise SettingError(f"num_batches is {num_batches}; use a whole number, 0 or more.")
-    if isinstance(dataloader, AccelerateLoader):
-        return dataloader.skipping(num_batches)
-    return _Skipping(dataloader, num_batches)

@@ -12,12 +12,13 @@ from torch.utils.data import DataLoader
 
 from potluck.hardware.autocast import AutocastForward
 from potluck.hardware.module import module_of
-from potluck.integrations.accelerate.loader import AccelerateLoader, LoaderOptions, skip_first_batches
+from potluck.integrations.accelerate.loader import AccelerateLoader, LoaderOptions
 from potluck.integrations.accelerate.options import (
     GradientAccumulationPlugin,
     ProjectConfiguration,
 )
 from potluck.integrations.accelerate.records import SavingMixin
+from potluck.integrations.accelerate.skipping import skip_first_batches
 from potluck.integrations.accelerate.stepping import (
     GatedOptimizer,
     GatedScheduler,

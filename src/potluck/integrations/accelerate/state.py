@@ -33,11 +33,11 @@ class PartialState:
 
     @property
     def num_processes(self) -> int:
-        return process.current().comm.size
+        return process.current().comm.shown_size
 
     @property
     def process_index(self) -> int:
-        return process.current().comm.rank
+        return process.current().comm.shown_rank
 
     @property
     def local_process_index(self) -> int:

@@ -79,6 +79,9 @@ def _patch_devices(state: Any, has_peer_copies: Callable[[], bool]) -> None:
         os.environ.update(variables)
         try:
             plain(self, cpu, **options)
+            if info.is_loading:
+                # It is alone in torch's group for now, and must not take itself for rank 0.
+                accelerate_compat.set_ranks(state, info.rank, info.world_size)
         finally:
             for name, value in earlier.items():
                 os.environ.pop(name) if value is None else os.environ.update({name: value})

@@ -48,6 +48,10 @@ class LightningLoader:
             self._prepared.diverge_from_main(resume["pass"]["batches"])
         return self._follow(self._batches)
 
+    def next_again(self) -> Any:
+        """After the pass has been set back, a batch that Lightning has had already."""
+        return next(self._batches)
+
     def close(self) -> None:
         """At the same point on all ranks, since the end of a pass may be a collective."""
         batches, self._batches, self._loop, self._ahead = self._batches, None, None, None

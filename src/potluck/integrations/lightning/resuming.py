@@ -13,6 +13,7 @@ from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.interruption import Interruption
 from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
+from potluck.integrations.lightning.members import LightningMembers
 from potluck.integrations.runtime import IntegrationRuntime
 from potluck.utils import wire
 from potluck.utils.compat import lightning_compat
@@ -23,7 +24,7 @@ _PROGRESS = ("epoch", "global_step", "loops", _KEY)
 
 
 class ResumeCallback(pl.Callback):
-    def __init__(self, trainer: Any, runtime: IntegrationRuntime) -> None:
+    def __init__(self, trainer: Any, runtime: IntegrationRuntime, members: LightningMembers | None) -> None:
         #: The training loaders, and a loaded checkpoint's positions for those that are yet to be made.
         self.loaders: list[LightningLoader] = []
         self.positions: list[dict[str, Any]] = []
@@ -31,6 +32,9 @@ class ResumeCallback(pl.Callback):
         self._trainer = trainer
         self._runtime = runtime
         self._elastic = LibraryElasticCallback(runtime, self._save_alone) if trainer.state.fn == "fit" else None
+        self._members = members
+        if self._elastic is not None and members is not None:
+            self._elastic.regroup_with(members.regrouper, trainer.lightning_module, self._save_for_a_newcomer)
         #: Lightning's counters after the last finished step. They run ahead of the weights within a step.
         self._progress: dict[str, Any] = {}
         self._is_between_steps = self._stops_here = False
@@ -66,10 +70,12 @@ class ResumeCallback(pl.Callback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._is_between_steps = not lightning_compat.is_accumulating(trainer)
+        if self._members is not None:
+            self._members.regrouper.is_between_steps = self._is_between_steps
         self._stops_here = self._is_between_steps and self._interruption.is_agreed
         if self._elastic is not None and self._is_between_steps and (self._runtime.info.machine or self._stops_here):
             self._note_progress()
-            self._elastic.step_ended()
+            self._elastic.step_ended(self._members is not None and self._members.can_change())
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if self._runtime.info.machine or self._stops_here:
@@ -105,6 +111,24 @@ class ResumeCallback(pl.Callback):
             self._progress = dict(zip(_PROGRESS, values, strict=True))
 
     def _save_alone(self, folder: Path) -> None:
+        torch.save(self._checkpoint(), folder / _FILE)
+
+    def _save_for_a_newcomer(self, folder: Path) -> None:
+        """It gets the weights by another way. Under local sync, each machine's optimizer has a state of its own."""
+        checkpoint = self._checkpoint()
+        checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if k.endswith("_extra_state")}
+        if not self._runtime.reducer.method.global_gradients:
+            checkpoint["optimizer_states"] = [each | {"state": {}} for each in checkpoint["optimizer_states"]]
+        torch.save(checkpoint, folder / _FILE)
+
+    def _complete_for_a_newcomer(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = self._trainer.lightning_module.state_dict() | checkpoint["state_dict"]
+        for callback in self._trainer.checkpoint_callbacks:
+            # It restores its best scores only for the same folder, which rank 0 would have broadcast.
+            if folder := checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("dirpath"):
+                callback.dirpath = folder
+
+    def _checkpoint(self) -> dict[str, Any]:
         self.is_saving_alone = True
         try:
             checkpoint = lightning_compat.checkpoint_connector(self._trainer).dump_checkpoint()
@@ -114,7 +138,7 @@ class ResumeCallback(pl.Callback):
         kept = {
             key: value for key, value in checkpoint.items() if not key.endswith(("hyper_parameters", "hparams_type"))
         }
-        torch.save(kept | self._progress, folder / _FILE)
+        return kept | self._progress
 
     def _resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
         connector, runtime = lightning_compat.checkpoint_connector(self._trainer), self._runtime
@@ -123,9 +147,11 @@ class ResumeCallback(pl.Callback):
                 if saved_folder is not None:
                     type(connector).resume_start(connector, saved_folder / _FILE, *args, **kwargs)
                     self._trainer.should_stop = self._elastic.had_ended
-                    runtime.notes.once(
-                        f"going on from step {lightning_compat.loaded_checkpoint(self._trainer)['global_step']}."
-                    )
+                    checkpoint = lightning_compat.loaded_checkpoint(self._trainer)
+                    if runtime.comm.is_loading:
+                        self._complete_for_a_newcomer(checkpoint)
+                    else:
+                        runtime.notes.once(f"going on from step {checkpoint['global_step']}.")
                     return
         with broadcast_files(runtime.process, path) as local:
             type(connector).resume_start(connector, local, *args, **kwargs)

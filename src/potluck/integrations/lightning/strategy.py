@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from potluck.config import settings
-from potluck.config.process_info import find_process_info
+from potluck.config.process_info import ProcessInfo, find_process_info
 from potluck.integrations.accelerate import operations
 from potluck.integrations.lightning import pl
 from potluck.integrations.lightning.loader import LightningLoader
 from potluck.integrations.lightning.logs import SharedLog, metrics_untouched
+from potluck.integrations.lightning.members import LightningMembers
 from potluck.integrations.lightning.resuming import ResumeCallback
 from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
 from potluck.utils.compat import lightning_compat
@@ -29,6 +30,7 @@ _LIBRARY = LibraryProfile(
         "log_to": "Trainer(logger=...)",
         "progress": "Trainer(enable_progress_bar=...)",
     },
+    is_elastic=True,
 )
 _MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
 
@@ -59,12 +61,18 @@ class PotluckStrategy(pl.strategies.Strategy):
     def __init__(self, *, precision: str | None = None, sync: str | None = None) -> None:
         super().__init__()
         self._asked = settings.checked({"precision": precision, "sync": sync})
-        self._info = find_process_info()
+        self._first_info = find_process_info()
+        self._members: LightningMembers | None = None
         self._made: IntegrationRuntime | None = None
         self._resumer: ResumeCallback | None = None
         self._loaders: list[LightningLoader] = []
         #: Lightning puts here the devices that the Trainer asked for.
         self.parallel_devices: list[torch.device] = []
+
+    @property
+    def _info(self) -> ProcessInfo:
+        """A pool's members may change."""
+        return self._first_info if self._made is None else self._made.info
 
     @property
     def _runtime(self) -> IntegrationRuntime:
@@ -73,6 +81,7 @@ class PotluckStrategy(pl.strategies.Strategy):
             mixed = _MIXED.get(self.precision_plugin.precision)
             on_cpu = isinstance(self.accelerator, pl.accelerators.CPUAccelerator)
             self._made = runtime = IntegrationRuntime(_LIBRARY, {"precision": mixed, **self._asked}, on_cpu)
+            self._members = LightningMembers(self, runtime) if runtime.comm.is_elastic else None
             if runtime.device.type == "cpu":
                 self.accelerator = pl.accelerators.CPUAccelerator()
             if mixed or runtime.resolved.precision != "fp32":
@@ -109,7 +118,8 @@ class PotluckStrategy(pl.strategies.Strategy):
 
     @property
     def is_distributed(self) -> bool:
-        return self.world_size > 1
+        """Lightning does not allow it to change, though a pool may shrink to one."""
+        return self._first_info.world_size > 1
 
     def connect(self, model: Any) -> None:
         if self.lightning_module not in (None, model):
@@ -126,7 +136,7 @@ class PotluckStrategy(pl.strategies.Strategy):
                 f"the Trainer's {len(self.parallel_devices)} devices are set aside: this machine runs "
                 f"{self._info.local_size} rank(s). Start the script with potluck launch --devices N or --virtual N."
             )
-        self._resumer = ResumeCallback(trainer, runtime)
+        self._resumer = ResumeCallback(trainer, runtime, self._members)
         lightning_compat.keep_samplers(trainer)
         if self._info.pool_port is not None:
             # It would make every rank wait for rank 0 at every step. The launchers stop a pool's workers.
@@ -168,7 +178,9 @@ class PotluckStrategy(pl.strategies.Strategy):
             resumer.loaders.remove(loader)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping():
+        if self._members is not None:
+            self._members.note_batch(args[1:], kwargs)
+        with self._stepping(), self._members.regrouper.in_a_step() if self._members else contextlib.nullcontext():
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -201,6 +213,7 @@ class PotluckStrategy(pl.strategies.Strategy):
             plugin.backward(weighted, module, optimizer, *args, **kwargs)
 
         syncs = not (module.automatic_optimization and lightning_compat.is_accumulating(module.trainer))
+        syncs = syncs and not (self._members is not None and self._members.repeats_an_earlier_batch)
         runtime.ddp.backward(loss, runtime.part_of_the_batch(), syncs, run)
         return plugin.post_backward(loss, module)
 
@@ -209,6 +222,8 @@ class PotluckStrategy(pl.strategies.Strategy):
 
         def closure_and_sync() -> Any:
             loss = closure()
+            if self._members is not None and self._resumer is not None:
+                self._members.complete_step(optimizer, self._resumer.loaders)
             # After an overflow there are no gradients, so the step changes nothing.
             runtime.ddp.may_step(runtime.part_of_the_batch())
             # A line search decides from the loss, so every rank must see the same one.

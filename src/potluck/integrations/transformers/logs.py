@@ -37,7 +37,9 @@ class LateLogs:
             or control.should_training_stop
             or not reducer.method.has_diverged
         )
-        if control.should_log and not synchronises and (steps := transformers_compat.steps_since_log(trainer)) > 0:
+        # Trainer's own way to average the loss would not outlive a lost machine.
+        takes_over = not synchronises or self._runtime.comm.stats.tolerates_loss
+        if control.should_log and takes_over and (steps := transformers_compat.steps_since_log(trainer)) > 0:
             numbers = {"loss": loss.item(), "flos": float(trainer.current_flos)}
             means = PendingMeans(self._runtime.comm, "Trainer's log", [(numbers, 1.0)])
             others = {} if norm is None else {"grad_norm": float(norm)}

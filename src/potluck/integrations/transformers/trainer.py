@@ -10,18 +10,15 @@ import inspect
 import json
 import os
 import signal
-import tempfile
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import accelerate.state
 import torch
 import transformers
 from torch import Tensor
-from transformers.trainer_callback import ExportableState
 
 from potluck.data.shares import Share
 from potluck.distributed.stop_signal import Interrupted, Stopped
@@ -29,19 +26,20 @@ from potluck.hardware import float64
 from potluck.hardware.transfer import upload
 from potluck.integrations.accelerate import absent, stock
 from potluck.integrations.accelerate.accelerator import Accelerator
-from potluck.integrations.accelerate.loader import AccelerateLoader, skip_first_batches
+from potluck.integrations.accelerate.loader import AccelerateLoader
 from potluck.integrations.accelerate.options import DataLoaderConfiguration, GradientAccumulationPlugin
+from potluck.integrations.accelerate.skipping import skip_first_batches
 from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.interruption import Interruption
 from potluck.integrations.runtime import LibraryProfile
+from potluck.integrations.transformers.checkpoints import RANKS, STATE, CheckpointingTrainer
 from potluck.integrations.transformers.logs import LateLogs
+from potluck.integrations.transformers.members import TrainerMembers
 from potluck.integrations.transformers.sentences import SentenceTrainerMixin
 from potluck.parallel import consistency
 from potluck.utils.compat import transformers_compat
 from potluck.utils.errors import PotluckError, SettingError
-
-_STATE, _RANKS = "trainer_state.json", "ranks.json"
 
 # TrainingArguments asks Accelerate which rank it is, before there is a Trainer.
 stock.patch_state(accelerate.state)
@@ -57,6 +55,7 @@ class _Accelerator(Accelerator):
             "progress": "disable_tqdm in TrainingArguments",
         },
         can_be_checked=True,
+        is_elastic=True,
     )
     _IS_EXACT = True
 
@@ -72,7 +71,7 @@ class _Accelerator(Accelerator):
             self._part = None
 
 
-class Trainer(transformers.Trainer):
+class Trainer(CheckpointingTrainer):
     """`transformers.Trainer`, with its arguments, hooks and checkpoints."""
 
     accelerator: _Accelerator
@@ -108,9 +107,9 @@ class Trainer(transformers.Trainer):
             dynamo_backend=args.torch_compile_backend,
         )
         self._runtime = self.accelerator._runtime
-        if args.world_size != self._runtime.comm.size:
+        if args.world_size != self._runtime.comm.shown_size:
             raise PotluckError(
-                f"TrainingArguments sees {args.world_size} of the run's {self._runtime.comm.size} ranks. "
+                f"TrainingArguments sees {args.world_size} of the run's {self._runtime.comm.shown_size} ranks. "
                 "Import potluck.transformers before making it."
             )
         transformers_compat.use_one_gpu(args)
@@ -122,6 +121,7 @@ class Trainer(transformers.Trainer):
         self._first_ranks = self._runtime.comm.size
         self._elastic: LibraryElasticCallback | None = None
         self._late_logs = LateLogs(self, self._runtime)
+        self._members = TrainerMembers(self, self._runtime) if self._runtime.comm.is_elastic else None
         self._interruption = Interruption(self._runtime)
         self._saved_step: int | None = None
         # Around a subclass's own methods, which need not call these classes'. A search comes here for each trial.
@@ -136,16 +136,21 @@ class Trainer(transformers.Trainer):
         runtime = self._runtime
         self._saved_step = None
         self._elastic = elastic = LibraryElasticCallback(runtime, self._save_alone)
-        self.add_callback(between_steps := _BetweenSteps(elastic))
+        if self._members is not None:
+            elastic.regroup_with(self._members.regrouper, self.model, self._save_for_a_newcomer)
+        self.add_callback(
+            between_steps := _BetweenSteps(elastic, lambda: bool(self._members and self._members.can_change))
+        )
         with contextlib.ExitStack() as stack:
             stack.callback(self.remove_callback, between_steps)
             if (saved_folder := stack.enter_context(elastic.saved())) is not None:
                 folder: str | None = str(saved_folder)
-                self._first_ranks = json.loads((saved_folder / _RANKS).read_text())
-                state = json.loads((saved_folder / _STATE).read_text())
+                self._first_ranks = json.loads((saved_folder / RANKS).read_text())
+                state = json.loads((saved_folder / STATE).read_text())
                 # The script may derive its batch size from the number of ranks, which has changed.
                 self._train_batch_size = state["train_batch_size"]
-                runtime.notes.once(f"going on from step {state['global_step']}.")
+                if not runtime.comm.is_loading:
+                    runtime.notes.once(f"going on from step {state['global_step']}.")
             else:
                 folder = stack.enter_context(
                     broadcast_files(runtime.process, self._to_resume_from(resume_from_checkpoint))
@@ -167,17 +172,23 @@ class Trainer(transformers.Trainer):
         if isinstance(dataloader, AccelerateLoader):
             dataloader.is_for_training = True
             dataloader.keep_global_batch_of(self._first_ranks)
+        if self._members is not None:
+            self._members.train_on(dataloader)
         return super().set_initial_training_values(args, dataloader)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return skip_first_batches(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        runtime, shares = self._runtime, []
-        runtime.planned_steps = self.state.max_steps
-        if self._elastic is not None and self._elastic.is_wanted:
+        self._runtime.planned_steps = self.state.max_steps
+        if self._elastic is not None and (self._elastic.is_wanted or self._runtime.comm.lost):
             self._late_logs.write()
             self._elastic.leave_if_wanted()
+        draw = functools.partial(self._draw_step, epoch_iterator, num_batches, device)
+        return draw() if self._members is None else self._members.begin_step(draw)
+
+    def _draw_step(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        runtime, shares = self._runtime, []
 
         def noting_shares() -> Iterator[Any]:
             for batch in epoch_iterator:
@@ -202,6 +213,14 @@ class Trainer(transformers.Trainer):
     def _weighted_step(
         self, step: Callable[..., Tensor], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> Any:
+        once = functools.partial(self._weighted_batch, step, model)
+        return (
+            once(inputs, num_items_in_batch)
+            if self._members is None
+            else self._members.run_batch(once, inputs, num_items_in_batch)
+        )
+
+    def _weighted_batch(self, step: Callable[..., Tensor], model: Any, inputs: Any, num_items_in_batch: Any) -> Any:
         runtime = self._runtime
         share, part, count = self._coming.popleft() if self._coming else (None, None, num_items_in_batch)
         if share is not None and (loop := runtime.loop_tracker.latest()) is not None:
@@ -234,6 +253,8 @@ class Trainer(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         named = inspect.signature(super()._maybe_log_save_evaluate).bind(tr_loss, grad_norm, *args, **kwargs).arguments
+        if self._members is not None:
+            self._members.unlogged_loss = tr_loss
         self._late_logs.step_ended(tr_loss, grad_norm, named["start_time"], named.get("learning_rate"))
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         self._stop_if_asked(named["trial"])
@@ -248,30 +269,6 @@ class Trainer(transformers.Trainer):
         path = os.path.join(self._get_output_dir(trial), f"checkpoint-{step}")
         self._interruption.stop(step, path, "call train(resume_from_checkpoint=True)")
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._runtime.reducer.flush_if_diverged("a checkpoint")
-        super()._save_checkpoint(*args, **kwargs)
-        self._saved_step = self.state.global_step
-        if self._has_one_disk:
-            # The others look for that folder on their own disks.
-            best = self._runtime.process.from_rank("a checkpoint", self.state.best_model_checkpoint)
-            self.state.best_model_checkpoint = best
-
-    @property
-    def _has_one_disk(self) -> bool:
-        """There are several machines, and only rank 0's keeps checkpoints."""
-        return self._runtime.info.spans_machines and not self.args.save_on_each_node
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        if not self._has_one_disk:
-            return super()._save_rng_state(output_dir)  # type: ignore[no-any-return]
-        with tempfile.TemporaryDirectory() as folder:
-            super()._save_rng_state(folder)
-            mine = b"".join(path.read_bytes() for path in Path(folder).iterdir())
-        states = self._runtime.comm.all_gather_bytes("a checkpoint", mine)
-        for rank, state in enumerate(states) if self.args.should_save else ():
-            Path(output_dir, f"rng_state_{rank}.pth").write_bytes(state)
-
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._late_logs.write()
         # Before the best model is loaded, or a late change would be merged into it.
@@ -279,32 +276,6 @@ class Trainer(transformers.Trainer):
         self._interruption.agree()
         self._stop_if_asked(kwargs.get("trial", args[0] if args else None))
         return super()._finalize_training(*args, **kwargs)
-
-    def _load_best_on_main(self, load: Callable[[], None]) -> None:
-        """Only rank 0's machine has the files. `train` then sends the weights."""
-        if self._runtime.info.rank == self._runtime.info.local_rank:
-            load()
-
-    def _to_resume_from(self, wanted: Any) -> str | None:
-        """Rank 0's answer. Trainer itself would take the newest folder, even if a crash left it half written."""
-        if wanted is not True or self._runtime.comm.rank > 0:
-            return os.fspath(wanted) if wanted and wanted is not True else None
-        folders = [path.parent for path in Path(self.args.output_dir).glob(f"checkpoint-*/{_STATE}") if _is_json(path)]
-        numbered = {int(step): path for path in folders if (step := path.name.rpartition("-")[2]).isdecimal()}
-        if not numbered:
-            raise SettingError(f"{self.args.output_dir} holds no whole checkpoint. Leave out resume_from_checkpoint.")
-        return str(numbered[max(numbered)])
-
-    def _save_alone(self, folder: Path) -> None:
-        self._save(str(folder))
-        self._save_optimizer_and_scheduler(str(folder))
-        self._save_scaler(str(folder))
-        for callback in self.callback_handler.callbacks:
-            name = type(callback).__name__
-            if isinstance(callback, ExportableState) and not isinstance(self.state.stateful_callbacks.get(name), list):
-                self.state.stateful_callbacks[name] = callback.state()
-        self.state.save_to_json(str(folder / _STATE))
-        (folder / _RANKS).write_text(json.dumps(self._first_ranks))
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
@@ -320,19 +291,12 @@ def joined(*bases: type) -> Any:
 
 
 class _BetweenSteps(transformers.TrainerCallback):
-    def __init__(self, elastic: LibraryElasticCallback) -> None:
+    def __init__(self, elastic: LibraryElasticCallback, can_regroup: Callable[[], bool]) -> None:
         self._elastic = elastic
+        self._can_regroup = can_regroup
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._elastic.step_ended()
+        self._elastic.step_ended(self._can_regroup())
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._elastic.training_ended()
-
-
-def _is_json(path: Path) -> bool:
-    try:
-        json.loads(path.read_bytes())
-    except ValueError:
-        return False
-    return True

@@ -40,7 +40,7 @@ class StepTimer(Callback):
     ) -> None:
         """`syncs`: wait for the device before reading the clock. That keeps the CPU from running ahead of it."""
         self._loop_tracker = loop_tracker
-        self._stats, self._ranks = comm.stats, comm.size
+        self._comm, self._stats = comm, comm.stats
         self._device = device
         self._headroom = headroom
         self._syncs = syncs and device.type not in ("cpu", "xla")
@@ -75,7 +75,7 @@ class StepTimer(Callback):
         self._has_batch, self._ends_step = True, ends_step
         if not self._loop_tracker.open:
             # Each rank brings its own batch, and a step lasts from one backward to the next.
-            self._end_batch(1, self._ranks, has_shares=False)
+            self._end_batch(1, self._comm.size, has_shares=False)
 
     def sum_ended(self) -> None:
         """NCCL waits on the device, where no clock of ours sees it."""
@@ -86,6 +86,10 @@ class StepTimer(Callback):
     def on_pass_start(self, loop: LoaderPass) -> None:
         if not self._loop_tracker.open:
             self._reset()
+
+    def on_regroup(self, state: None) -> None:
+        self._latest, self._is_warm = StepTiming(), False
+        self._reset()
 
     def on_batch_end(self, loop: LoaderPass) -> None:
         if self._has_batch and loop.share is not None:

@@ -41,16 +41,17 @@ class AutoTuner:
         #: The latest steps, each with every rank's timing.
         self.recent: deque[Sequence[StepTiming]] = deque(maxlen=_STEPS_SHOWN)
         self._comm = comm
-        self._topology = topology
+        self.topology = topology
         self._proportions = proportions
         self._notes = notes
-        self._is_choosing = sync == "auto"
+        self._is_auto = self._is_choosing = sync == "auto"
         self._link: LinkSpeed | None = None
         self._load: Traffic | None = None
         #: Says how long the job is.
         self.job: Callable[[], JobLength] = JobLength
         #: The first backward must be timed before anything is exchanged.
         self.awaits_first_backward = False
+        self.has_shares = True
         self._owes_forecast = False
         self._trial: ShareTrial | None = None
         self._balancer = Balancer(proportions.current, topology.look_alike) if topology.follows_speed else None
@@ -61,7 +62,18 @@ class AutoTuner:
 
     def fix_shares(self) -> None:
         """For a loop in which each rank makes its own batch."""
-        self._balancer = None
+        self._balancer, self.has_shares = None, False
+
+    def regroup(self, topology: Topology, method: str, has_newcomers: bool) -> None:
+        """Start again with a pool's new members, from rank 0's `method`."""
+        self.topology, self.method, self._proportions.current = topology, method, topology.first_shares
+        self._balancer = Balancer(topology.first_shares, topology.look_alike) if topology.follows_speed else None
+        self.recent.clear()
+        self._load, self._trial, self._owes_forecast, self.awaits_first_backward = None, None, False, False
+        if has_newcomers:
+            # Under local sync the optimizers' states differ, so there is no way back to the other methods.
+            self._link, self._is_choosing = None, self._is_auto and method != "local"
+            self.method = DEFAULT_SYNC if self._is_choosing else method
 
     def link(self, largest: int) -> LinkSpeed:
         """Measured at the first call, which all ranks must make together."""
@@ -116,7 +128,7 @@ class AutoTuner:
 
     def _choose(self, load: Traffic) -> None:
         timings = typical(self.recent)
-        alone = choice.seconds_alone(timings, self._topology.machines)
+        alone = choice.seconds_alone(timings, self.topology.machines)
         chosen = choice.choose(load, timings, alone, self.method)
         self.method, self._is_choosing, self._owes_forecast = chosen.method, False, chosen.method == "local"
         expected = forecast(load, self.job(), self.method, chosen.steps[self.method], alone)
@@ -132,7 +144,7 @@ class AutoTuner:
                 return
         timings = typical(self.recent) if trial is None else trial.timings()
         step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(timings)
-        expected = forecast(load, job, "local", step, choice.seconds_alone(timings, self._topology.machines))
+        expected = forecast(load, job, "local", step, choice.seconds_alone(timings, self.topology.machines))
         is_long = latest[0].limit and (job.steps is None or job.steps >= _STEPS_FOR_A_TRIAL)
         if trial is None and self._balancer and expected.gain > 1 and is_long and ShareTrial.is_possible(timings):
             self._trial = ShareTrial(self._proportions.current) if self._balancer.windows else None
@@ -141,7 +153,7 @@ class AutoTuner:
             self._notes.once(f"sync auto's forecast: {expected.text}")
 
     def _report_stragglers(self, idle: frozenset[int]) -> None:
-        topology = self._topology
+        topology = self.topology
         for ranks in topology.machines:
             is_whole = idle.issuperset(ranks) and topology.is_pool
             if is_whole and ranks.start > 0 and self._comm.rank == 0:

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from potluck.distributed.communicator import Communicator, HeaderExchange
+from potluck.distributed.pool.side_line import SideLine
 from potluck.distributed.stop_signal import StopSignal
 from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.batchnorm import BatchNormRegistry
@@ -31,6 +32,8 @@ class SyncContext:
     measure_link: Callable[[], LinkSpeed]
     #: Takes every rank's header of one step. Only a method that `defers_headers` calls it.
     on_headers: Callable[[list[bytes]], None]
+    #: The loss is scaled for fp16, so gradients that are not finite are an overflow, which all ranks must see.
+    is_scaled: bool = False
 
 
 class StepInfo(NamedTuple):
@@ -105,6 +108,24 @@ class SyncMethod:
         Each rank's loss is weighted already, so global gradients are a plain sum over the ranks.
         """
         raise NotImplementedError
+
+    def add_follower(self, line: SideLine, parameters: Sequence[Tensor]) -> None:
+        """On rank 0: a machine will join the pool. A method may send it weights meanwhile; see `following.follow`."""
+        line.send(b"")
+        line.close()
+
+    def serve_followers(self) -> None:
+        """On rank 0, between steps."""
+
+    def before_regroup(self) -> None:
+        """A pool's members are about to change. The weights have been flushed."""
+
+    def take_over(self, earlier: "SyncMethod") -> None:
+        """A pool's members have changed. `earlier` is the old group's method, which has been flushed."""
+
+    def recover(self) -> bool:
+        """This rank's loss was not finite. Undo what that did to it, and say whether to drop its gradients."""
+        return False
 
     def on_batch_end(self, done: int, length: int) -> None:
         """A training loader of known length has done that many batches. A `flush` follows its last one."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from potluck.distributed.communicator import GatherWork
+from potluck.distributed.work import GatherWork
 from potluck.hardware.transfer import move_together
 from potluck.parallel.batchnorm import average_statistics
 from potluck.parallel.parameters import ParameterRegistry
@@ -54,6 +54,7 @@ class _CompressedSum:
         self._device = parameters[0].device if parameters else torch.device("cpu")
         self._embeddings = embeddings
         self._norms = context.norms
+        self._is_scaled = context.is_scaled
         self._encoder = gradient_encoder.GradientEncoder()
         size = gradient_encoder.compressed_bytes(parameters, embeddings)
         self._count = max(1, min(_MOST_MESSAGES, size // _BYTES_PER_MESSAGE)) if comm.gathers_any_size else 1
@@ -81,7 +82,11 @@ class _CompressedSum:
         average_statistics(statistics, *zip(*(closing for _, closing in everyone), strict=True))
         with self._comm.stats.spent_coding():
             if any(piece is None for parts in pieces.values() for piece in parts):
-                return {key: torch.full_like(self._parameters[key], math.nan) for key in pieces}
+                if self._is_scaled:
+                    return {key: torch.full_like(self._parameters[key], math.nan) for key in pieces}
+                # One rank's fault must not spoil the others' weights.
+                pieces = {key: [piece for piece in parts if piece is not None] for key, parts in pieces.items()}
+                pieces = {key: parts for key, parts in pieces.items() if parts}
             return {
                 key: gradient_encoder.decode(parts, self._parameters[key], spent.get(key))
                 for key, parts in pieces.items()

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from potluck.distributed.communicator import Communicator, HeaderExchange, Work
+from potluck.distributed.communicator import Communicator, HeaderExchange
+from potluck.distributed.work import Work
 from potluck.hardware.transfer import Download
 from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.utils import wire

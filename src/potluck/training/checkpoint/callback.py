@@ -3,10 +3,9 @@
 import os
 from typing import Any
 
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
-from potluck.distributed import launcher_client
-from potluck.distributed.stop_signal import Stopped, StopSignal
+from potluck.distributed.stop_signal import StopSignal
 from potluck.training.checkpoint import folder_lock
 from potluck.training.checkpoint.checkpointer import Checkpointer, NotSavedError
 from potluck.training.checkpoint.state_registry import StateRegistry
@@ -35,17 +34,28 @@ class CheckpointCallback(StepCallback):
         self._stop_signal = stop_signal
         self._folder = os.path.abspath(folder)
         self._every = every
-        checkpointer.require_writable(self._folder)
-        if path := checkpointer.load(self._folder, "potluck.Run()'s checkpoint", at_start=True):
-            where = f"step {engine.step}, epoch {context.epoch_tracker.epoch}"
-            context.notes.once(f"resuming from {path}: {where}. {OWN_COUNTERS}")
+        if not context.comm.is_loading:
+            self._resume()
         self._saved_step = engine.step
-        if not is_joiner and not stop_signal.listen(self._is_training, alone=context.comm.size == 1):
+        if not is_joiner and not stop_signal.listen(self._is_training, lambda: context.comm.size == 1):
             context.notes.once("Ctrl-C will not save: only a Run that is made on the main thread can hear it.")
+
+    def _resume(self) -> None:
+        self._checkpointer.require_writable(self._folder)
+        if path := self._checkpointer.load(self._folder, "potluck.Run()'s checkpoint", at_start=True):
+            where = f"step {self._engine.step}, epoch {self._context.epoch_tracker.epoch}"
+            self._context.notes.once(f"resuming from {path}: {where}. {OWN_COUNTERS}")
+
+    def shared_state(self) -> int:
+        return self._saved_step
+
+    def on_regroup(self, state: int) -> None:
+        self._saved_step = state
 
     def on_pass_start(self, loop: LoaderPass) -> None:
         """Only while it trains, since a notebook's run lives on after its cell."""
-        if self._context.comm.rank == 0 and self._context.epoch_tracker.epochs is not None:
+        comm = self._context.comm
+        if comm.rank == 0 and not comm.is_loading and self._context.epoch_tracker.epochs is not None:
             folder_lock.acquire(self._folder)
 
     def on_train_end(self, finished: bool) -> None:
@@ -83,6 +93,8 @@ class CheckpointCallback(StepCallback):
         )
 
     def _save(self, random: dict[str, Any] | None = None) -> None:
+        if self._context.comm.is_loading:
+            return
         self._saved_step = self._engine.step
         try:
             path = self._checkpointer.save(self._folder, _LABEL, random)
@@ -95,7 +107,4 @@ class CheckpointCallback(StepCallback):
             return
         if self._stop_signal.agreed:
             message = f"stopped on request, and saved step {self._engine.step} as {path}. Run it again to resume."
-            if not launcher_client.is_connected():
-                self._context.notes.once(message)
-            number, self._stop_signal.asked, self._stop_signal.agreed = self._stop_signal.agreed, 0, 0
-            raise Stopped(number, message)
+            self._stop_signal.stop(message, self._context.notes)

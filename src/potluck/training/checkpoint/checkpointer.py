@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from potluck.data import randomness
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint import encoding, folder_lock
@@ -97,13 +97,18 @@ class Checkpointer:
     def snapshot(self, random: list[Any], progress: dict[str, Any], entries: dict[str, Any] | None = None) -> Snapshot:
         """Its tensors are the live ones. `random` holds each rank's generators; `entries`, what all ranks captured."""
         encoder = encoding.StateEncoder()
-        state = {
+        outline = encoder.encode(self.state(random, progress, entries))
+        return Snapshot(progress["step"], outline, encoder.tensors, time.monotonic())
+
+    def state(
+        self, random: list[Any], progress: dict[str, Any], entries: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        return {
             **(entries or self._states.state_dict()),
             "progress": progress,
             "position": self._context.epoch_tracker.position(random) | {"device_at_start": self._device_at_start},
             "random_at_start": self._random_at_start,
         }
-        return Snapshot(progress["step"], encoder.encode(state), encoder.tensors, time.monotonic())
 
     def write_if_newer(self, folder: str, snapshot: Snapshot, keep: int | None) -> None:
         """By rank 0 alone."""
@@ -121,7 +126,11 @@ class Checkpointer:
             found = self._fetch(folder, label)
         if found is None:
             return None
-        path, state = found
+        self.restore(*found, label, at_start)
+        return found[0]
+
+    def restore(self, path: str, state: dict[str, Any], label: str, at_start: bool) -> None:
+        """Collective. `path` says where `state` is from, in messages."""
         progress, position, random_at_start = (state.pop(key) for key in ("progress", "position", "random_at_start"))
         # So that no change from before the load is merged after it.
         self._reducer.flush(label, complete=True)
@@ -135,7 +144,11 @@ class Checkpointer:
             torch.set_rng_state(random_at_start)
             self._device_at_start = position.get("device_at_start", self._device_at_start)
             randomness.restore_device(self._device_at_start, self._context.device)
-        return path
+
+    @property
+    def generators_at_start(self) -> list[Any]:
+        """Those with which the run's first start left `Run()`."""
+        return [self._random_at_start, self._device_at_start]
 
     def _fetch(self, folder: str, label: str) -> tuple[str, dict[str, Any]] | None:
         tensors: dict[str, torch.Tensor] = {}

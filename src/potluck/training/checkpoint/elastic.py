@@ -1,4 +1,4 @@
-"""How a pool outlives a change of members: rank 0 saves its last finished step, and all workers start again from it.
+"""How a pool outlives a change of members that needs a restart: rank 0 saves its last finished step for that.
 
 A lost peer can be noticed in the middle of a loop's body. So rank 0 takes snapshots between steps, as often as they
 are cheap. A light snapshot only refers to the weights and the optimizers' state, and is valid until the next update.
@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from potluck.config.process_info import ProcessInfo
 from potluck.data import randomness
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.distributed import launcher_client
 from potluck.distributed.restart import RestartController
@@ -77,14 +78,16 @@ class ElasticCallback(StepCallback):
         self._body_waits = False
         self._exchanges: int | None = None
         self._has_just_waited = True
-        self._restarts = RestartController(self._comm, stop_signal, self._write_latest)
+        #: Says after each step whether the members can change without a restart.
+        self.can_regroup: Callable[[LoaderPass], bool] = lambda loop: False
+        self.restarts = RestartController(self._comm, stop_signal, self._write_latest)
         launcher_client.on_failure = None if checkpoint_dir else self._write_latest
         if info.generation and not checkpoint_dir and checkpointer.load(self._folder, "potluck.Run()'s state", True):
             context.notes.once(f"going on from step {engine.step}, epoch {context.epoch_tracker.epoch}. {OWN_COUNTERS}")
 
     def on_step_end(self, loop: LoaderPass) -> bool:
         can_resume = self._context.epoch_tracker.epochs is not None
-        self._restarts.on_step_end(can_resume)
+        self.restarts.on_step_end(can_resume, can_resume and not self._accumulates_by_hand and self.can_regroup(loop))
         if self._exchanges is not None:
             self._has_just_waited = self._exchanges != self._comm.stats.exchanges
             self._body_waits |= self._has_just_waited
@@ -102,12 +105,21 @@ class ElasticCallback(StepCallback):
             self._exchanges = None
 
     def on_epoch_end(self, was_last: bool) -> None:
-        if self._engine.is_between_steps:
+        if was_last and self._full is not None and self._full.step == self._engine.step - 1:
+            # A restart then runs the last step again, and so sets the loop's variables for the code that follows.
+            self._light = None
+        elif self._engine.is_between_steps:
             random = randomness.capture_rank(self._context.device)
             self._snapshot_or_restart(random, must_be_full=was_last, may_restart=not was_last)
 
+    def take_snapshot(self, random: dict[str, Any], is_full: bool) -> None:
+        """Between two steps, before something that may end in a restart."""
+        if self._comm.rank == 0:
+            with in_cpu_memory():
+                self._take_snapshot(random, is_full, is_urgent=is_full)
+
     def _write_latest(self) -> None:
-        if self._comm.rank == 0 and (snapshot := self._latest()) is not None:
+        if self._comm.rank == 0 and not self._comm.is_loading and (snapshot := self._latest()) is not None:
             self._light = self._full = None
             try:
                 with in_cpu_memory():
@@ -138,9 +150,10 @@ class ElasticCallback(StepCallback):
             with in_cpu_memory():
                 self._take_snapshot(random, must_be_full)
         if self._stop_signal.has_lost_a_rank:
-            self._restarts.on_peer_lost()
+            self.restarts.on_peer_lost()
+        may_restart = may_restart and not self._comm.stats.tolerates_loss
         if self._stop_signal.restart_agreed and may_restart and not self._stop_signal.agreed:
-            self._restarts.restart(lambda: self._save_together(random))
+            self.restarts.restart(lambda: self._save_together(random))
 
     def _save_together(self, random: dict[str, Any]) -> bool:
         try:
@@ -150,7 +163,7 @@ class ElasticCallback(StepCallback):
             return False
         return True
 
-    def _take_snapshot(self, random: dict[str, Any], must_be_full: bool) -> None:
+    def _take_snapshot(self, random: dict[str, Any], must_be_full: bool, is_urgent: bool = False) -> None:
         started, computed = time.monotonic(), time.thread_time()
         try:
             live = self._checkpointer.snapshot([random], self._checkpointer.progress())
@@ -160,11 +173,11 @@ class ElasticCallback(StepCallback):
             return
         heavy = {tensor.data_ptr() for tensor in self._heavy_tensors()}
         copies = {name: t.clone() for name, t in live.tensors.items() if t.data_ptr() not in heavy}
-        self._light = dataclasses.replace(live, tensors=live.tensors | copies), self._updates()
+        self._light = dataclasses.replace(live, tensors=live.tensors | copies), self.updates()
         self._light_due = _next_due(started, time.thread_time() - computed, _LIGHT_ALLOWANCE)
         if not self._reducer.method.global_gradients:
             must_be_full = self._is_affordable(live) and must_be_full
-        is_due = must_be_full or started >= self._full_due
+        is_due = is_urgent or must_be_full or started >= self._full_due
         if is_due and not self._stop_signal.has_lost_a_rank and self._has_room_for(live):
             spare = {} if self._full is None else self._full.tensors
             tensors = {
@@ -192,7 +205,7 @@ class ElasticCallback(StepCallback):
         parts = (part for state in states if isinstance(state, dict) for part in state.values())
         return self._reducer.registry.parameters + [p for p in parts if isinstance(p, Tensor) and not p.is_sparse]
 
-    def _updates(self) -> tuple[int, int]:
+    def updates(self) -> tuple[int, int]:
         """Fused optimizers change no version, and an update by hand goes through no optimizer."""
         return self._states.updates, sum(map(torch_compat.version_of, self._reducer.registry.parameters))
 
@@ -200,7 +213,7 @@ class ElasticCallback(StepCallback):
         light, updates = self._light or (None, None)
         if (
             light is None
-            or updates != self._updates()
+            or updates != self.updates()
             or (self._full is not None and self._full.outline is light.outline)
         ):
             return self._full

@@ -72,6 +72,12 @@ class StateRegistry:
         is_idle = not self.awaits_update and not self._updated
         return [each for each in self._hooked if not is_idle and (self.awaits_update or id(each) not in self._updated)]
 
+    @property
+    def lacks_scheduler(self) -> bool:
+        """An optimizer has one that was never prepared."""
+        schedules = any(map(step_hooks.is_scheduler, self._objects.values()))
+        return not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers)
+
     def add(self, item: Any) -> None:
         if not hasattr(item, "state_dict") or any(item is known for known in self._objects.values()):
             return
@@ -103,8 +109,7 @@ class StateRegistry:
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         """For a divided model, call it on all ranks."""
-        schedules = any(map(step_hooks.is_scheduler, self._objects.values()))
-        if not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers):
+        if self.lacks_scheduler:
             self._notes.once("the scheduler is not in the checkpoint, and would start anew. Pass it to run.prepare.")
         waiting = {name: entry for name, entry in (self._loaded or {}).items() if name not in self._objects}
         return waiting | {name: self._entry(name) for name in self._objects}

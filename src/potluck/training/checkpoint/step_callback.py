@@ -4,7 +4,7 @@ from typing import Any
 
 from potluck.data import randomness
 from potluck.data.callback import Callback
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.step import StepEngine
@@ -23,6 +23,7 @@ class StepCallback(Callback):
         self._engine = engine
         self._states = states
         self._batches_without_update = 0
+        self._accumulates_by_hand = False
         self._random: dict[str, Any] | None = None
 
     def on_step_end(self, loop: LoaderPass) -> bool:
@@ -39,6 +40,7 @@ class StepCallback(Callback):
         # A script that accumulates by hand counts its batches, and a resumed one would count from 0 again.
         is_pending = self._engine.stepped and self._states.is_update_pending
         self._batches_without_update = self._batches_without_update + 1 if is_pending else 0
+        self._accumulates_by_hand |= is_pending
         if not 0 < self._batches_without_update <= _MOST_BATCHES_WAITED and self.on_step_end(loop):
             self._random = randomness.capture_rank(self._context.device)
 

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from potluck.data.callback import Callback
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.data.shares import Share
+from potluck.distributed import current_call
 from potluck.utils import wire
 
 
@@ -98,6 +99,11 @@ def _watching(sync: Any) -> Any:
         is_over_all_ranks = options.get("should_sync", True) and not (args or options.get("process_group"))
         if is_over_all_ranks and (guard := MetricsGuard.newest()) is not None:
             guard.before_sync(metric)
-        return sync(metric, *args, **options)
+        # It looks the group up each time, so a pool's members may still change.
+        before = current_call.script_has_collectives
+        try:
+            return sync(metric, *args, **options)
+        finally:
+            current_call.script_has_collectives = before
 
     return watched

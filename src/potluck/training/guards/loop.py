@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.guards import batches, unprepared
@@ -32,7 +32,7 @@ class LoopGuards:
         self._optimizers.watch()
         if is_saved:
             context.loop_tracker.callbacks.append(UnsavedStateGuard(context, reducer, states))
-        if context.comm.size > 1:
+        if context.comm.may_have_peers:
             norms = unprepared.LayerGuard(context, reducer, lambda: preparer.has_compiled_model)
             context.loop_tracker.callbacks += [self._loaders, norms, batches.MetricsGuard(context)]
 

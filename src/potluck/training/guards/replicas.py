@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from potluck.data.callback import Callback
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.hardware.memory import in_cpu_memory
 from potluck.hardware.transfer import move_together
 from potluck.parallel.reducer import GradientReducer
 from potluck.utils import wire
 from potluck.utils.compat import torch_compat
+from potluck.utils.errors import RankMismatchError
 
 #: A prime, so that no row or column of a weight falls into one sum.
 _SUMS = 7
@@ -40,16 +41,25 @@ class ReplicaGuard(Callback):
         self._context = context
         self._reducer = reducer
         self._look_alike = look_alike
-        self._steps, self._due, self._step = 0, 1, 0
+        self._steps, self._due, self._interval, self._step = 0, 1, 1, 0
         self._first: dict[str, Tensor] = {}
         #: Whether a difference has been named among the weights, and among the buffers.
         self._named = {False: False, True: False}
+        #: The ranks that joined a pool while it trained. One that drifts leaves, and the result stays right.
+        self.latecomers: frozenset[int] = frozenset()
+
+    def shared_state(self) -> Any:
+        return [self._steps, self._first, self._named[False], self._named[True]]
+
+    def on_regroup(self, state: Any) -> None:
+        self._steps, self._first, self._named[False], self._named[True] = state
+        self._due, self._interval = self._steps + 1, 1
 
     def after_step(self, step: int) -> None:
         """Collective. Call it once the step's gradients are final."""
         self._steps, self._step = self._steps + 1, step
         if self._steps >= self._due:
-            self._due += min(self._due, _LONGEST_INTERVAL)
+            self._due, self._interval = self._due + self._interval, min(2 * self._interval, _LONGEST_INTERVAL)
             self.compare()
 
     def on_epoch_end(self, was_last: bool) -> None:
@@ -65,7 +75,7 @@ class ReplicaGuard(Callback):
 
     def compare(self, label: str = "comparing the replicas") -> None:
         """Collective. Under local sync it waits for a moment at which the replicas should be equal."""
-        if not self._steps or self._reducer.method.has_diverged or self._named[False]:
+        if not self._steps or self._reducer.method.has_diverged or self._named[False] or self._context.comm.size == 1:
             return
         strategy, tensors = self._reducer.strategy, {each.name: each for each in self._tensors()}
         with torch.no_grad(), in_cpu_memory(), torch.autocast(strategy.device.type, enabled=False):
@@ -99,7 +109,9 @@ class ReplicaGuard(Callback):
     def _compare_rates(self, rates: list[list[float]]) -> None:
         for rank, theirs in enumerate(rates):
             for main, other in zip(rates[0], theirs, strict=False):
-                if not math.isclose(main, other, rel_tol=1e-4) and not self._named[False]:
+                if math.isclose(main, other, rel_tol=1e-4) or self._named[False]:
+                    continue
+                if not self._sends_away(rank, f"its learning rate is {other:.4g}, and the host's {main:.4g}"):
                     self._named = dict.fromkeys(self._named, True)
                     self._context.notes.warn(
                         f"the ranks' learning rates differ at step {self._step}: {main:.4g} on rank 0, {other:.4g} on "
@@ -119,12 +131,22 @@ class ReplicaGuard(Callback):
                     continue
                 # Under split, this rank may not hold it.
                 owner = tensors[name].owner if name in tensors else None
-                if not self._named[is_buffer := name.startswith("the buffer")]:
+                is_buffer = name.startswith("the buffer")
+                if not self._named[is_buffer] and (is_buffer or not self._sends_away(rank, f"{name} differs")):
                     self._named[is_buffer] = True
                     self._context.notes.warn(
                         f"{name} differs between ranks {first_rank} and {rank} at step {self._step}, so the result "
                         f"is not that of one device. {_cause(owner, is_buffer)}"
                     )
+
+    def _sends_away(self, rank: int, what: str) -> bool:
+        if rank in self.latecomers and rank == self._context.comm.rank:
+            raise RankMismatchError(
+                f"this machine joined late, and at step {self._step} {what}. Its script must be the host's, and must "
+                "follow run.step: a counter of its own starts from 0 on a machine that joins.",
+                rank,
+            )
+        return rank in self.latecomers
 
     def _is_apart(self, sketch: Tensor, reference: Tensor, start: Tensor) -> bool:
         epsilon = float(max(sketch[-1], reference[-1]))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from potluck.data.callback import Callback
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.parallel.reducer import GradientReducer
 from potluck.training.checkpoint.state_registry import StateRegistry

@@ -80,7 +80,7 @@ class MetricLogger(Callback):
         self._pending: deque[PendingMeans] = deque()
         self._arrived: deque[dict[str, float]] = deque()
         self._batches_since_sending = 0
-        if comm.size > 1:
+        if comm.may_have_peers:
             at_clean_end(comm, self.flush)
 
     def add(self, values: Mapping[str, Any], step: int, weight: float | None, waits: bool) -> None:
@@ -133,6 +133,9 @@ class MetricLogger(Callback):
     def on_train_end(self, finished: bool) -> None:
         if finished:
             self.flush()
+
+    def on_regroup(self, state: None) -> None:
+        self._batches_since_sending = 0
 
     def on_save(self, label: str) -> None:
         self.flush()

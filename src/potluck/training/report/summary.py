@@ -4,7 +4,7 @@ import sys
 import time
 
 from potluck.data.callback import Callback
-from potluck.data.loader import LoaderContext
+from potluck.data.context import LoaderContext
 from potluck.data.loader_pass import LoaderPass
 from potluck.distributed.process_group import at_clean_end
 from potluck.hardware.memory import peak_bytes
@@ -52,7 +52,7 @@ class SummaryTable(Callback):
         mine = [str(self._context.device), self._samples, *self._spent, peak_bytes(self._context.device)]
         self._samples, self._spent, self._has_news = 0, [0.0, 0.0, 0.0], False
         ranks = self._context.comm.all_gather_json("the closing table", mine)
-        total = sum(samples for _, samples, *_ in ranks) or 1
+        total = sum(row[1] for rank, row in enumerate(ranks) if rank not in self._context.comm.lost) or 1
         rows = [_HEADINGS] + [
             (
                 str(rank),
@@ -63,6 +63,7 @@ class SummaryTable(Callback):
                 *map(as_size, sizes),
             )
             for rank, (device, samples, seconds, waited, *sizes) in enumerate(ranks)
+            if rank not in self._context.comm.lost
         ]
         if self._speaks:
             sys.stderr.write(as_table(rows) + "\n")

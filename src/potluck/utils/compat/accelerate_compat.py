@@ -18,3 +18,8 @@ def device_hooks(module: Any) -> list[Any]:
     """The hooks that `dispatch_model` has put on this module itself."""
     hook = getattr(module, "_hf_hook", None)
     return [] if hook is None else list(getattr(hook, "hooks", [hook]))
+
+
+def set_ranks(state_class: Any, rank: int, world_size: int) -> None:
+    """For `PartialState`, once it is initialised."""
+    state_class._shared_state.update(process_index=rank, num_processes=world_size)

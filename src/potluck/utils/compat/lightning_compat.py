@@ -34,3 +34,9 @@ def keep_samplers(trainer: Any) -> None:
 def stop_polling_for_sigterm(trainer: Any) -> None:
     """It broadcasts a flag from rank 0 at every step."""
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+def moved_to_the_device(module: Any, batch: Any) -> Any:
+    """A training batch, after the hooks that Lightning's loop passes it through."""
+    batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
+    return module.trainer.strategy.batch_to_device(batch, dataloader_idx=0)

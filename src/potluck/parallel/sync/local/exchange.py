@@ -17,16 +17,18 @@ import torch
 from torch import Tensor
 
 from potluck.distributed.bulk import BulkChannel
-from potluck.distributed.communicator import Communicator, Work
+from potluck.distributed.communicator import Communicator
+from potluck.distributed.work import Work
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.balancing.forecast import ROUND_STEPS
 from potluck.parallel.sync.codec import DeltaCodec
 from potluck.parallel.sync.local import merging
 from potluck.parallel.sync.local.budget import Budget
+from potluck.parallel.sync.local.following import Follower
 from potluck.parallel.sync.local.merging import Change, Reply
 from potluck.parallel.sync.local.stacks import WeightStack
 from potluck.utils import wire
-from potluck.utils.errors import PeerLostError, PotluckError
+from potluck.utils.errors import PeerLostError, PotluckError, RankLostError
 
 #: The part of the time that coding may take: in the script's thread, and in another.
 _CODING_USE, _BACKGROUND_USE = 0.025, 0.7
@@ -43,7 +45,7 @@ _BUSY_CPU_RANK, _BUSY_CPU_BITS = 32, 2e6
 
 
 class DeltaExchange:
-    def __init__(self, comm: Communicator, rate: float) -> None:
+    def __init__(self, comm: Communicator, rate: float, followers: list[Follower]) -> None:
         """Nothing else may use `comm`. `rate` is in bytes a second between the host and each member."""
         self.stacks: list[WeightStack] = []
         #: This rank's samples a step, lately.
@@ -58,6 +60,7 @@ class DeltaExchange:
         self._inbox: deque[tuple[int, Any]] = deque()
         self.channel = BulkChannel(comm, rate, functools.partial(_deliver, self._inbox, self._events))
         self._comm = comm
+        self._followers = followers
         self._worker = ThreadPoolExecutor(1, "potluck-coding")
         self._budget = Budget([])
         self._idle: deque[int] = deque()
@@ -66,6 +69,8 @@ class DeltaExchange:
         self._received: defaultdict[int, dict[int, Any]] = defaultdict(dict)
         self._to_merge: deque[tuple[int, Callable[[], Tensor]]] = deque()
         self._talking: set[int] = set()
+        #: The peers that have not been lost.
+        self._peers = list(self.channel.peers)
         self._began: dict[int, float] = {}
         self._jobs = self._staged = self._turns = 0
         self._is_open = self._answers = self._is_flushing = False
@@ -146,6 +151,8 @@ class DeltaExchange:
             pass
         if self._comm.rank == 0:
             self._wait_until(lambda: not self._talking)
+            for stack in [] if self._peers else self.stacks:
+                stack.adopt_own_change()
         self.stop()
         self.drain()
         self._is_flushing = False
@@ -180,6 +187,11 @@ class DeltaExchange:
     def _on_message(self, peer: int, message: Any) -> None:
         if message is None:
             self._talking.discard(peer)
+        elif isinstance(message, RankLostError) and self._comm.stats.tolerates_loss:
+            self._talking.discard(peer)
+            self._peers = [other for other in self._peers if other != peer]
+            for index in list(self._received):
+                self._answer_if_complete(index)
         elif isinstance(message, PeerLostError) or type(message) in (RuntimeError, torch.distributed.DistNetworkError):
             # The step's own header exchange shows that too, at a moment when the run can be saved.
             self._loss = message
@@ -196,18 +208,32 @@ class DeltaExchange:
 
     def _answer_if_complete(self, index: int) -> None:
         # A member may be ahead, and already train a weight that has just thawed.
-        if not self._answers or index >= len(self.stacks) or len(self._received[index]) < len(self.channel.peers):
+        is_complete = self._peers and self._received[index].keys() >= set(self._peers)
+        if not self._answers or index >= len(self.stacks) or not is_complete:
             return
-        received = self._received.pop(index)
-        changes, samples, seconds = zip(*(received[peer] for peer in self.channel.peers), strict=True)
+        received, followers = self._received.pop(index), self._share_the_link()
+        changes, samples, seconds = zip(*(received[peer] for peer in self._peers), strict=True)
         stack, codec, all_values = self.stacks[index], self._codec_for(index, min(seconds)), [self.samples, *samples]
 
         def answer() -> Tensor:
-            reply, update = merging.answer(stack, codec, [Change(*change) for change in changes], all_values)
+            reply, update = merging.answer(
+                stack, codec, [Change(*change) for change in changes], all_values, bool(followers)
+            )
+            for follower in followers:
+                follower.after_merge(self.stacks, index, (reply.change, reply.factor))
             self.channel.send(wire.encode([index, *reply]))
             return update
 
         self._to_merge.append((index, answer))
+
+    def _share_the_link(self) -> list[Follower]:
+        """Machines that catch up get each merge too, and half of the host's link for the weights."""
+        followers, peers = [follower for follower in self._followers if not follower.is_gone], len(self._peers)
+        whole = self.channel.rate / self.channel.share * peers
+        self.channel.share = peers / (2 * (peers + len(followers))) if followers else 1.0
+        for follower in followers:
+            follower.limit = whole * (1 - self.channel.share) / len(followers)
+        return followers
 
     def _run(self, index: int, work: Callable[[], Tensor | None], merges: bool = False) -> None:
         """A merge's result is added to the weights."""

@@ -61,10 +61,12 @@ class Reply(NamedTuple):
     own_factor: float
 
 
-def answer(stack: WeightStack, codec: DeltaCodec, members: list[Change], samples: list[float]) -> tuple[Reply, Tensor]:
-    """On the host, whose samples come first."""
+def answer(
+    stack: WeightStack, codec: DeltaCodec, members: list[Change], samples: list[float], is_whole: bool = False
+) -> tuple[Reply, Tensor]:
+    """On the host, whose samples come first. With `is_whole`, the reply alone always gives the merged change."""
     own, *theirs = merge_factors(samples, stack.is_adaptive)
-    if len(members) == 1:
+    if len(members) == 1 and not is_whole:
         # One member knows the rest of the sum, so the whole answer is spent on the host's change.
         mine = encode(stack.change(), codec)
         return Reply(mine, own, theirs[0]), _merge(stack, mine, own, members[0], theirs[0])

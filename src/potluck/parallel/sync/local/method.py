@@ -10,19 +10,23 @@ from statistics import fmean
 from torch import Tensor
 
 from potluck.distributed.communicator import HeaderExchange
+from potluck.distributed.pool.side_line import SideLine
 from potluck.distributed.process_group import at_clean_end, duplicate
 from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.balancing import forecast
 from potluck.parallel.batchnorm import average_statistics
 from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
 from potluck.parallel.sync.local.exchange import DeltaExchange
+from potluck.parallel.sync.local.following import Follower, LoneLeader
 from potluck.parallel.sync.local.schedule import Report, SyncSchedule
-from potluck.parallel.sync.local.stacks import TrainedWeight, scratch_bytes, stacks_of
+from potluck.parallel.sync.local.stacks import TrainedWeight, WeightStack, scratch_bytes, stacks_of
 from potluck.utils import wire
 from potluck.utils.errors import PoolEndedError, PotluckError
 from potluck.utils.log import debug
 
 _REPORT, _AGREEMENT = struct.Struct("<ff??"), struct.Struct("<Q?")
+#: Fewer trained weights reach a new machine in a short pause.
+_LEAST_FOLLOWED_BYTES = 2 << 20
 
 
 @dataclass
@@ -55,6 +59,10 @@ class LocalSync(SyncMethod):
         #: The batches done and in all in the loader's loop, at whose end the ranks flush.
         self._progress: tuple[int, int] | None = None
         self._keys: set[int] = set()
+        #: An earlier group's stacks, which hold what this rank had not sent.
+        self._inherited: list[WeightStack] = []
+        self._followers: list[Follower] = []
+        self._lone_leader: LoneLeader | None = None
         self._unsent: list[bytes] = []
         self._unread: deque[_Steps] = deque()
         self._read: deque[_Steps] = deque()
@@ -79,7 +87,9 @@ class LocalSync(SyncMethod):
         if not self._has_started:
             self._link = self.context.measure_link()
             self._schedule = SyncSchedule(self._link)
-            self._exchange = DeltaExchange(duplicate(self._comm), self._link.star_rate(self._comm.size))
+            self._exchange = DeltaExchange(
+                duplicate(self._comm), self._link.star_rate(self._comm.size), self._followers
+            )
             at_clean_end(self._comm, self._exchange.channel.join)
             self._has_started = True
 
@@ -89,6 +99,50 @@ class LocalSync(SyncMethod):
         if step.slot == 0:
             self._step(step.header, step.weight)
         return self.context.registry.take_gradients()
+
+    def add_follower(self, line: SideLine, parameters: Sequence[Tensor]) -> None:
+        if self.bytes_per_step(self.context.registry) < _LEAST_FOLLOWED_BYTES:
+            return super().add_follower(line, parameters)
+        self._followers.append(Follower(line, parameters))
+
+    def serve_followers(self) -> None:
+        self._followers[:] = [follower for follower in self._followers if not follower.is_gone]
+        if self._followers and self._comm.size == 1:
+            self._lone_leader = self._lone_leader or LoneLeader(self.context.registry)
+            self._lone_leader.take_a_turn(self._followers)
+        else:
+            self._lone_leader = None
+
+    def before_regroup(self) -> None:
+        if self._has_started:
+            # The peers wait for what its threads have yet to send.
+            self._exchange.channel.join()
+        if self._lone_leader is not None and any(follower.is_caught_up for follower in self._followers):
+            for stack in self._lone_leader.stacks:
+                stack.stash()
+            self._inherited += self._lone_leader.stacks
+        for follower in self._followers:
+            follower.before_regroup()
+
+    def take_over(self, earlier: SyncMethod) -> None:
+        assert isinstance(earlier, LocalSync)
+        self._inherited, self._followers = earlier._inherited, earlier._followers
+        if earlier._has_started:
+            earlier._unstash()
+            for stack in earlier._exchange.stacks:
+                stack.stash()
+            self._inherited += earlier._exchange.stacks
+        if self._comm.size == 1:
+            self._add_inherited_changes()
+
+    def recover(self) -> bool:
+        for stack in self._exchange.stacks if self.has_diverged else ():
+            stack.drop_bad_values()
+        for optimizer in self.context.registry.optimizers:
+            parts = (part for state in optimizer.state.values() if isinstance(state, dict) for part in state.values())
+            if not all(part.isfinite().all() for part in parts if isinstance(part, Tensor) and not part.is_sparse):
+                optimizer.state.clear()
+        return True
 
     def on_batch_end(self, done: int, length: int) -> None:
         if self._has_started:
@@ -114,6 +168,11 @@ class LocalSync(SyncMethod):
         with self._comm.stats.spent_coding():
             weights = [TrainedWeight(p, key in registry.embeddings, id(p) in adaptive) for key, p in new.items()]
             self._exchange.add(stacks_of(weights))
+            self._add_inherited_changes()
+
+    def _add_inherited_changes(self) -> None:
+        while self._inherited:
+            self._inherited.pop().add_stashed_change()
 
     def _step(self, header: bytes, weight: float) -> None:
         """After a step's backward, and before its update."""

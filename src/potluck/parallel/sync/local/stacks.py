@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -102,9 +102,39 @@ class WeightStack:
         self.suits_a_thread = self.agreed.is_cpu and all(type(b.parameter) in (Tensor, nn.Parameter) for b in blocks)
         self._shown: Tensor | None = None
 
+    def layout(self, keys: Mapping[int, int]) -> list[Any]:
+        """As plain values, from which another rank can make the same stack. `keys` are by a parameter's id."""
+        return [self.kind, self.is_adaptive, [[keys.get(id(block.parameter)), *block[1:]] for block in self._blocks]]
+
+    @classmethod
+    def from_layout(cls, layout: Sequence[Any], parameters: Sequence[Tensor]) -> "WeightStack":
+        kind, is_adaptive, blocks = layout
+        return cls([_Block(parameters[key], *place) for key, *place in blocks], kind, is_adaptive)
+
     def change(self) -> Tensor:
-        """This rank's, as a new tensor. An update that runs meanwhile does no harm: what is missed is sent later."""
-        return self._read().to(torch.promote_types(self.agreed.dtype, torch.float32)).sub_(self.agreed)
+        """This rank's, as a new tensor, without values that are not finite.
+
+        An update that runs meanwhile does no harm: what is missed is sent later.
+        """
+        return (
+            self._read()
+            .to(torch.promote_types(self.agreed.dtype, torch.float32))
+            .sub_(self.agreed)
+            .nan_to_num_(0, 0, 0)
+        )
+
+    def drop_bad_values(self) -> None:
+        """Own weights that are not finite go back to the agreed ones. Call it while training."""
+        for own, agreed in self._tiles():
+            own.copy_(torch.where(own.isfinite(), own, agreed))
+
+    def adopt_own_change(self) -> None:
+        """For a rank that is left alone."""
+        self.agreed.add_(self.change())
+
+    def add_stashed_change(self) -> None:
+        """After `stash`, for a successor that has taken the shown values as its agreed ones."""
+        self.add_to_weights(self.agreed.nan_to_num_(0, 0, 0))
 
     def add_to_weights(self, update: Tensor) -> None:
         views = [block.view() for block in self._blocks]

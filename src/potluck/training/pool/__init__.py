@@ -1,0 +1,1 @@
+"""A pool whose members change while the script runs."""
