@@ -1,4 +1,6 @@
-"""A job at a GPU's pace: `MODEL STEPS LOG`. LOG is `log:N` or `mean:N`, for run.log or run.mean every N steps.
+"""A job at a GPU's pace: `MODEL STEPS LOG`.
+
+LOG is `log:N` or `mean:N`, for run.log or run.mean every N steps; or `print:1`, for a line at each step.
 
 The weights have the model's real shapes, and the traffic is real. The device's work is a wait: 100 ms for the whole
 batch, of which a tenth does not shrink with the share. Each step adds noise to a sixteenth of every tensor, so all
@@ -58,7 +60,9 @@ for _ in run.epochs(epochs):
         optimizer.step()
         updating = time.perf_counter() - before
         model.classifier.bias.grad = None
-        if run.step % int(every) == 0:
+        if how == "print":
+            run.print(run.step)
+        elif run.step % int(every) == 0:
             run.log({"loss": run.mean(loss)}) if how == "mean" else run.log({"loss": loss}, mean=True)
 run.mean(0)
 seconds = time.perf_counter() - started
