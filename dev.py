@@ -94,9 +94,7 @@ def test_versions(name: str, arguments: list[str]) -> None:
     def install(python: Path) -> None:
         uv = environment(".venv-tools", lambda tools: pip_install(tools, "uv")), "-m", "uv"
         call(*uv, "venv", "--quiet", "--clear", "--python", version, python.parent.parent)
-        call(
-            *uv, "pip", "install", "--quiet", "--python", python, *pins, "--editable", ".[test,triton]", "bitsandbytes"
-        )
+        call(*uv, "pip", "install", "--quiet", "--python", python, *pins, "--editable", ".[test,triton]")
 
     python = environment(f".venv-{name}", install, version, pins)
     call(python, "-m", "pytest", "-q", "-n", test_workers(), "-m", "versions", *arguments)

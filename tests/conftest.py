@@ -8,6 +8,8 @@ import torch
 from fork_client import FOLDER
 
 pytest.register_assert_rewrite("support")
+# bitsandbytes looks on the Hub for a CPU kernel as it is imported.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 from support import fake_device  # noqa: E402
 from support.processes import Shell, fork_servers, needs_fake_device  # noqa: E402

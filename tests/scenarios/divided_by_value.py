@@ -180,8 +180,6 @@ def only_hidden_states_cross_a_split(Run):
         gc.enable()
     run.backward(loss, count=1)
     assert run._comm.stats.sent - before < 0.1 * ids.numel() * 4100 * 8
-    with pytest.raises(PotluckError, match="use_cache=False"):
-        model.generate(ids, max_new_tokens=2)
     plain = llama(4100)
     plain.load_state_dict(run.state_dict(model))
     options = {"max_new_tokens": 3, "use_cache": False, "do_sample": False}

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -16,7 +17,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import potluck
+from scenarios.dividing import language_model, llama
 from scenarios.parts import batches, fit, mlp, sgd, squared_error
+from scenarios.pipelined import adapted, with_lora
 
 Run = functools.partial(potluck.Run, progress=False)
 #: By arrangement: the functions that are played on it.
@@ -264,6 +267,35 @@ def an_offloaded_optimizer_waits_once():
     run = Run(offload_optimizer=True)
     assert len(waits_in_a_late_step(run, model, batches(16, 4))) == 1
     torch.testing.assert_close(run.state_dict(model), fit(Plain(), plain, batches(16, 4), epochs=1))
+
+
+def blocks_on_the_device(width):
+    """Counted from the tensors that are alive, whoever holds them. Another rank's weight is one expanded zero."""
+    values = (each.values_on_cpu for each in gc.get_objects() if type(each) is fake_device.OnFake)
+    return len({each.data_ptr() for each in values if each.shape == (width, width) and all(each.stride())})
+
+
+@on("one", "two")
+def streamed_weights_leave_the_device():
+    plain, model = (torch.manual_seed(0) and adapted(width=7, count=8) for _ in range(2))
+    loader, counts = DataLoader(TensorDataset(torch.randn(8, 7), torch.randn(8, 2)), 4), set()
+
+    def look(layer, _):
+        assert layer.weight.device.type == "fake"
+        counts.add(blocks_on_the_device(7))
+
+    model[5].base.register_forward_pre_hook(look)
+    model[1].base.register_forward_pre_hook(look)
+    weights = fit(Run(stream_frozen=True, strategy="split"), model, loader, epochs=1)
+    assert max(counts) == 2 and blocks_on_the_device(7) <= 1, counts
+    torch.testing.assert_close(weights, fit(Plain(), plain, loader, epochs=1))
+
+
+@on("one", "two")
+def a_streamed_and_pipelined_language_model():
+    plain, model = (torch.manual_seed(0) and with_lora(llama()) for _ in range(2))
+    run = Run(stream_frozen=True, strategy="split", pipeline=2)
+    torch.testing.assert_close(language_model(run, model)[0], language_model(Plain(), plain)[0], atol=1e-3, rtol=0)
 
 
 def main(arrangement):

@@ -91,8 +91,8 @@ def sync(Run, name, part, precision="fp32"):
     assert_near(run, with_potluck(run), plainly(run.device), part)
 
 
-def strategy(Run, name):
-    run = Run(strategy=name, sync="exact")
+def strategy(Run, name, pipeline=None):
+    run = Run(strategy=name, sync="exact", pipeline=pipeline)
     assert_near(run, with_potluck(run), plainly(run.device), 1e-3)
 
 
@@ -118,6 +118,7 @@ CASES = {
     "auto sync": (sync, "auto", 0.5),
     "shard": (strategy, "shard"),
     "split": (strategy, "split"),
+    "pipelined split": (strategy, "split", 2),
     "resume": (resume, "replicate"),
     "resume under shard": (resume, "shard"),
     "resume under split": (resume, "split"),

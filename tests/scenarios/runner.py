@@ -20,6 +20,7 @@ from scenarios import (
     like_plain,
     ordinary,
     ordinary_resuming,
+    pipelined,
     resuming,
 )
 
@@ -33,8 +34,10 @@ def scenarios_in(module):
 
 
 SCENARIOS = scenarios_in(like_plain) | scenarios_in(by_value) | scenarios_in(resuming)
-DIVIDING = scenarios_in(dividing) | scenarios_in(divided_by_value) | scenarios_in(divided_weights)
-CORRECT = scenarios_in(like_plain) | scenarios_in(resuming) | scenarios_in(dividing)
+DIVIDING = (
+    scenarios_in(dividing) | scenarios_in(divided_by_value) | scenarios_in(divided_weights) | scenarios_in(pipelined)
+)
+CORRECT = scenarios_in(like_plain) | scenarios_in(resuming) | scenarios_in(dividing) | scenarios_in(pipelined)
 #: These need several ranks.
 ORDINARY = scenarios_in(ordinary) | scenarios_in(ordinary_resuming)
 # The fake device has no sparse tensors and no compiler.

@@ -1,5 +1,6 @@
 """Uses of Lightning, as functions of a maker of strategies. All run in float64."""
 
+import copy
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from scenarios.parts import batches, mlp, samples, sgd, squared_error
+from scenarios.pipelined import adapted
 
 
 class Net(lightning.LightningModule):
@@ -50,7 +52,12 @@ def trainer_with(strategy, **options):
 
 
 def outcome(trainer):
-    return dict(trainer.lightning_module.state_dict()), dict(trainer.callback_metrics), trainer.global_step
+    runtime, module = getattr(trainer.strategy, "_made", None), trainer.lightning_module
+    return (
+        copy.deepcopy(dict(module.state_dict() if runtime is None else runtime.whole.weights(module, copy=True))),
+        dict(trainer.callback_metrics),
+        trainer.global_step,
+    )
 
 
 def uneven_batches_with_accumulation_and_batch_norm(strategy):
@@ -202,6 +209,30 @@ def learning(strategy, sync):
     return trainer.strategy._runtime.reducer.method.name, *outcome(trainer)
 
 
+def frozen_blocks_and_the_best_checkpoint(strategy):
+    class Tuned(Net):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.gain = adapted(), nn.Parameter(torch.ones(2))
+
+        def forward(self, x):
+            return self.layers(x) * self.gain
+
+        def training_step(self, batch):
+            self.log(
+                "train", loss := squared_error(self, batch) + squared_error(self, batch), on_step=False, on_epoch=True
+            )
+            return loss
+
+    worst = ModelCheckpoint("worst", monitor="loss", mode="max")
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.7, "enable_checkpointing": True}
+    trainer = trainer_with(strategy, callbacks=[worst], **options)
+    trainer.fit(model := Tuned(), batches(42, 8, shuffle=True), batches(9, 4))
+    results = outcome(trainer), trainer.predict(model, batches(7, 4))
+    return results, trainer.validate(model, batches(13, 6), ckpt_path="best", verbose=False), outcome(trainer)[0]
+
+
+DIVIDED = [frozen_blocks_and_the_best_checkpoint, resuming_in_the_middle_of_an_epoch, a_stream]
 LIKE_ONE_PROCESS = [
     uneven_batches_with_accumulation_and_batch_norm,
     a_plateau_and_early_stopping,
@@ -219,6 +250,7 @@ def main(task):
         "through_churn": [through_churn],
         "regrouping": [regrouping],
         "pool": LIKE_ONE_PROCESS,
+        "divided": DIVIDED,
         "even": [a_loss_over_the_gathered_batch, interrupted],
     }[task]
     results = {function.__name__: function(lambda: PotluckStrategy(sync="exact")) for function in functions}

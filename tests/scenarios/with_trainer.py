@@ -19,7 +19,7 @@ class Churn(transformers.TrainerCallback):
 
 
 def arguments(folder="out", **changes):
-    each = 8 // int(os.environ.get("WORLD_SIZE", 1))
+    each = 8 // int(os.environ.get("SHARES") or os.environ.get("WORLD_SIZE", 1))
     batches = {"per_device_train_batch_size": each, "per_device_eval_batch_size": each, "num_train_epochs": 2}
     # Not Adam, which would hide a gradient of the wrong size.
     training = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0.8, "dataloader_pin_memory": False}
@@ -41,7 +41,7 @@ def labelled(count):
 
 def outcome(trainer, **others):
     logs = [[entry["loss"], entry["grad_norm"]] for entry in trainer.state.log_history if "loss" in entry]
-    return {"weights": trainer.model.state_dict(), "logs": torch.tensor(logs), **others}
+    return {"weights": trainer.accelerator.get_state_dict(trainer.model), "logs": torch.tensor(logs), **others}
 
 
 def even_batches(Trainer):

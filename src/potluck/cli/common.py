@@ -24,6 +24,8 @@ MicroBatches = Annotated[int | None, typer.Option(metavar="K", help="Run each sh
 ActivationCheckpointing = Annotated[bool | None, typer.Option(help="Recompute blocks in backward.", show_default=False)]
 OffloadOptimizer = Annotated[bool | None, typer.Option(help="Keep optimizer state on the CPU.", show_default=False)]
 FusedLoss = Annotated[bool | None, typer.Option(help="Never hold all the logits.", show_default=False)]
+StreamFrozen = Annotated[bool | None, typer.Option(help="Keep frozen weights on the CPU.", show_default=False)]
+Pipeline = Annotated[int | None, typer.Option(metavar="K", help="Under split, keep K pieces of a batch in flight.")]
 Sync = Annotated[str | None, typer.Option(metavar="S", help="exact, compressed, local or auto.")]
 Accumulate = Annotated[int | None, typer.Option(metavar="K", help="Make one step of K batches.")]
 CheckpointDir = Annotated[str | None, typer.Option(metavar="DIR", help="Save here, and resume from here.")]

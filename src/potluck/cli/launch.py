@@ -33,6 +33,8 @@ def launch(
     activation_checkpointing: common.ActivationCheckpointing = None,
     offload_optimizer: common.OffloadOptimizer = None,
     fused_loss: common.FusedLoss = None,
+    stream_frozen: common.StreamFrozen = None,
+    pipeline: common.Pipeline = None,
     checkpoint_dir: common.CheckpointDir = None,
     checkpoint_every: common.CheckpointEvery = None,
     log_to: common.LogTo = None,

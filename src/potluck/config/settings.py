@@ -38,6 +38,8 @@ class Settings:
     activation_checkpointing: bool | None = None
     offload_optimizer: bool | None = None
     fused_loss: bool | None = None
+    stream_frozen: bool | None = None
+    pipeline: int | None = None
     checkpoint_dir: str | None = None
     checkpoint_every: int | None = None
     checkpoint_keep: int | None = None
@@ -185,6 +187,12 @@ SETTINGS = {
         _switch, "Keep the optimizer's state in the CPU's memory.", "false", True, follows_main=True
     ),
     "fused_loss": Setting(_switch, "Never hold all the logits.", "false", True, follows_main=True),
+    "stream_frozen": Setting(
+        _switch, "Keep frozen weights in the CPU's memory until their block runs.", "false", True, follows_main=True
+    ),
+    "pipeline": Setting(
+        whole_number, "Under split, pieces of a batch in flight at once.", "by the batch's size", 4, follows_main=True
+    ),
     "checkpoint_dir": Setting(folder_path, "A folder to save in, and to resume from.", "none", "checkpoints"),
     "checkpoint_every": Setting(whole_number, "Steps between checkpoints.", "one each epoch", 500, follows_main=True),
     "checkpoint_keep": Setting(whole_number, "How many checkpoints to keep.", "3", 3),

@@ -38,7 +38,7 @@ class MicroBatches:
         try:
             for number, sizes in enumerate(zip(*table, strict=True)):
                 is_final = number == count - 1
-                loop.share = Share(sizes, whole.rank, whole.is_last, whole.identity, number == 0, is_final)
+                loop.share = Share(sizes, whole.rank, whole.is_last, whole.identity, number == 0, is_final, whole=whole)
                 self.postponed = outer if is_final else postponed
                 yield tree.slice_samples(batch, size, span(table[whole.rank], number))
         finally:

@@ -45,6 +45,8 @@ class Share:
     ends_batch: bool = True
     #: On XLA: the copies that follow the samples, to keep the batch's shape.
     padding: int = 0
+    #: Under micro-batches: the share that this is a piece of.
+    whole: "Share | None" = None
 
     @property
     def size(self) -> int:
@@ -54,6 +56,11 @@ class Share:
     @property
     def total(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def fraction(self) -> float:
+        """A piece's part of this rank's samples."""
+        return 1.0 if self.whole is None else self.size / max(self.whole.size, 1)
 
     @property
     def part(self) -> float:

@@ -140,6 +140,10 @@ class Communicator:
         """Which share of a batch is this rank's."""
         return self.rank // self.ranks_per_share
 
+    @property
+    def data_parallel_size(self) -> int:
+        return self.size // self.ranks_per_share
+
     def one_per_share(self, values: Sequence[_T]) -> list[_T]:
         return list(values[:: self.ranks_per_share])
 

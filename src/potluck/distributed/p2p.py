@@ -37,12 +37,17 @@ def receive(comm: Communicator, tensor: Tensor, source: int) -> Work:
     return Work(work, comm.stats, None if staged is tensor else lambda: copy_to_device(tensor, staged))
 
 
+def send_bytes(comm: Communicator, message: bytes, listeners: Sequence[int] | None = None) -> list[Work]:
+    """The root's side of `broadcast_bytes`, without a wait."""
+    framed = _as_tensor((_LENGTH.pack(len(message)) + message).ljust(_FIRST_BYTES, b"\0"))
+    others = [rank for rank in range(comm.size) if rank != comm.rank] if listeners is None else listeners
+    return [send(comm, part, rank) for rank in others for part in (framed[:_FIRST_BYTES], framed[_FIRST_BYTES:])]
+
+
 def broadcast_bytes(comm: Communicator, message: bytes, root: int, listeners: Sequence[int] | None = None) -> bytes:
     """The root's message. Only the root and the listeners, by default all others, call it."""
     if comm.rank == root:
-        framed = _as_tensor((_LENGTH.pack(len(message)) + message).ljust(_FIRST_BYTES, b"\0"))
-        others = [rank for rank in range(comm.size) if rank != root] if listeners is None else listeners
-        _wait([send(comm, part, rank) for rank in others for part in (framed[:_FIRST_BYTES], framed[_FIRST_BYTES:])])
+        _wait(send_bytes(comm, message, listeners))
         return message
     receive(comm, first := _as_tensor(bytes(_FIRST_BYTES)), root).wait()
     end = _LENGTH.size + _LENGTH.unpack_from(bytes_of(first))[0]

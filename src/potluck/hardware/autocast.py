@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from potluck.hardware.devices import describe
 from potluck.hardware.emulation import ProductsInFp32
 from potluck.utils.patching import ForwardPatch
+from potluck.utils.quantized import is_quantized
 from potluck.utils.tree import map_leaves
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -59,7 +60,7 @@ def _widened(leaf: Any, narrow: torch.dtype | None) -> Any:
 
 def widen_fp16(tensors: Iterable[Tensor]) -> bool:
     """Store these in fp32 if they are in fp16, which rounds small updates to nothing. Says whether any was."""
-    narrow = [tensor for tensor in tensors if tensor.dtype == torch.float16]
+    narrow = [tensor for tensor in tensors if tensor.dtype == torch.float16 and not is_quantized(tensor)]
     for tensor in narrow:
         tensor.grad = None
         tensor.data = tensor.data.float()

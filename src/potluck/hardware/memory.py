@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from potluck.hardware.module import module_of
+from potluck.utils import quantized
 from potluck.utils.compat import torch_compat
 from potluck.utils.compat.torch_compat import TorchDispatchMode, dispatch_modes
 from potluck.utils.log import Notes
@@ -110,7 +111,9 @@ def cap(device: torch.device, limit: int, notes: Notes) -> None:
 def count_as_on_device(tensors: Iterable[Tensor]) -> None:
     """For weights that were made before the cap."""
     if (mode := _cpu_cap()) is not None:
-        mode.count(tensors)
+        for tensor in tensors:
+            scales = quantized.scales_of(tensor) if isinstance(tensor, Tensor) else []
+            mode.count([tensor.detach(), *scales] if scales else [tensor])
 
 
 @contextlib.contextmanager

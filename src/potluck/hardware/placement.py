@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from potluck.utils import quantized
 from potluck.utils.compat import accelerate_compat, torch_compat
 from potluck.utils.errors import PotluckError
 
@@ -39,10 +40,17 @@ def replace_values(parameter: Tensor, values: Tensor) -> None:
     torch.utils.swap_tensors(parameter, clone)
 
 
+def dtype_under(dtype: torch.dtype | None, parameter: Tensor) -> torch.dtype:
+    """What a parameter becomes when its model is converted to `dtype`. Packed 4-bit values may pose as floats."""
+    is_converted = parameter.is_floating_point() and not quantized.is_quantized(parameter)
+    return dtype if dtype is not None and is_converted else parameter.dtype
+
+
 def move_parameters(parameters: Iterable[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> None:
     """`dtype` is for those that hold floats."""
     for parameter in parameters:
-        wanted = dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
+        wanted = dtype_under(dtype, parameter)
+        quantized.change_scales(parameter, lambda scale: scale.to(device))
         if parameter.device == device and parameter.dtype == wanted:
             continue
         gradient, parameter.grad = parameter.grad, None

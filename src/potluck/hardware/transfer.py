@@ -3,6 +3,8 @@
 A plain copy makes the host wait until the device has done all its queued work. One with pinned memory does not.
 """
 
+import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -42,6 +44,40 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     pinned = tensor if tensor.is_pinned() else staging_like(tensor, device).copy_(tensor)
     return pinned.to(device, non_blocking=True)
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor's values, in memory that `device` can read by itself, if it has such."""
+    if device.type in _WITHOUT_PINNING or not tensor.is_cpu or tensor.is_pinned():
+        return tensor
+    staged = staging_like(tensor, device)
+    return staged.copy_(tensor) if staged.is_pinned() else tensor
+
+
+class Upload:
+    """Copies of CPU tensors, on their way to a device. On a GPU they travel while it computes."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self._device = device
+        self._stream = _upload_stream(device) if device.type in ("cuda", "xpu") else None
+        is_async = device.type not in _WITHOUT_PINNING
+        with contextlib.nullcontext() if self._stream is None else torch.get_device_module(device).stream(self._stream):
+            self._copies = [t.to(device, copy=True, non_blocking=is_async and t.is_pinned()) for t in tensors]
+            self._event = None if self._stream is None else self._stream.record_event()
+
+    def wait(self) -> list[Tensor]:
+        """It is the device that waits, not the host."""
+        if self._event is not None:
+            current = torch.get_device_module(self._device).current_stream(self._device)
+            current.wait_event(self._event)
+            for copy in self._copies:
+                copy.record_stream(current)
+        return self._copies
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
 
 
 class Download:

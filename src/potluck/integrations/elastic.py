@@ -25,7 +25,7 @@ _ENDED = "ended"
 
 class LibraryElasticCallback:
     def __init__(self, runtime: IntegrationRuntime, save: Callable[[Path], None]) -> None:
-        """`save` writes the last finished step into a folder, and calls no collective."""
+        """`save` writes the last finished step into a folder. Only for a divided model is it called on all ranks."""
         #: What `saved` gave is from the end of training, which may have come early. No step is left.
         self.had_ended = False
         self._runtime = runtime
@@ -66,7 +66,16 @@ class LibraryElasticCallback:
             self._regrouper.on_step_end()
         if self._restarts is not None:
             self._has_unsaved_steps = True
-            self._restarts.on_step_end(True, can_regroup and self._regrouper is not None)
+            may_be_divided = self._runtime.whole.is_divided or self._runtime.resolved.main.strategy in (
+                "shard",
+                "split",
+            )
+            self._restarts.on_step_end(True, can_regroup and self._regrouper is not None and not may_be_divided)
+
+    def checkpoint_saved(self) -> None:
+        """Collective. Rank 0 cannot save a divided model once a machine is gone, so the pool then goes back to here."""
+        if self._restarts is not None and self._runtime.whole.is_divided:
+            self._write("from an earlier step, or from the beginning", is_together=True)
 
     @property
     def is_wanted(self) -> bool:
@@ -83,15 +92,29 @@ class LibraryElasticCallback:
         self._runtime.reducer.flush("the end of training", complete=True)
         if self._restarts is not None:
             self._restarts.allow_regrouping(False)
-        if self._restarts and self._write("and would repeat this training after a loss") and self._folder.is_dir():
+        if (
+            self._restarts
+            and self._write("and would repeat this training after a loss", is_together=True)
+            and self._folder.is_dir()
+        ):
             (self._folder / _ENDED).touch()
 
     def _save_together(self) -> bool:
         self._runtime.reducer.flush("a change of members", complete=True)
-        return bool(self._runtime.process.from_rank("a change of members", self._write("with the members that it has")))
+        return bool(
+            self._runtime.process.from_rank(
+                "a change of members", self._write("with the members that it has", is_together=True)
+            )
+        )
 
-    def _write(self, or_else: str) -> bool:
-        if self._runtime.comm.rank > 0 or not self._has_unsaved_steps:
+    def _write(self, or_else: str, is_together: bool = False) -> bool:
+        is_divided = self._runtime.whole.is_divided
+        if not self._has_unsaved_steps or (is_divided and not is_together):
+            return True
+        if self._runtime.comm.rank > 0:
+            if is_divided:
+                self._save(self._folder)
+                self._has_unsaved_steps = False
             return True
         try:
             with atomic.draft(self._folder.with_suffix(".new")) as draft:
@@ -99,6 +122,8 @@ class LibraryElasticCallback:
                 self._save(draft)
                 atomic.publish(draft, self._folder, replaces_folder=True)
         except Exception as error:
+            # The other ranks of a divided model must save when this one does.
+            self._has_unsaved_steps = not is_divided
             say(f"cannot save the last step in {self._folder.parent} ({error}). The pool goes on, {or_else}.")
             return False
         self._has_unsaved_steps = False

@@ -38,6 +38,7 @@ def main() -> None:
     _take_ctrl_c_once()
     try:
         AfterImport("accelerate.state", "potluck.integrations.accelerate.stock:patch_state")
+        AfterImport("transformers.modeling_utils", "potluck.integrations.transformers.loading:patch_loading")
         AfterImport("transformers.trainer", "potluck.integrations.transformers.step_in:patch_trainer")
         if find_process_info().pool_port is not None:
             AfterImport("torch", "potluck.integrations.torchrun:patch_torch")

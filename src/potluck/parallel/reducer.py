@@ -18,6 +18,7 @@ from potluck.parallel.finite import FiniteLossWatch, describe_fault
 from potluck.parallel.parameters import ParameterRegistry
 from potluck.parallel.strategies.base import PrepareOptions, Strategy
 from potluck.parallel.sync.base import Gradients, StepInfo, SyncContext, SyncMethod
+from potluck.utils import quantized
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes, debug
 
@@ -92,7 +93,8 @@ class GradientReducer:
         """Collective. All ranks get rank 0's values, and the strategy puts the model on the devices."""
         with memory.in_cpu_memory():
             new = [parameter for parameter in model.parameters() if parameter not in self.registry]
-            consistency.copy_from_main([*new, *model.buffers()], self._comm)
+            scales = [scale for parameter in new for scale in quantized.scales_of(parameter)]
+            consistency.copy_from_main([*new, *scales, *model.buffers()], self._comm)
         if self.strategy.data_parallel_group.may_have_peers:
             self.norms.add(model, self.keeps_norms_apart)
             self._configure_norms()

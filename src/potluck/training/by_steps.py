@@ -33,7 +33,7 @@ def loader_for(runtime: Runtime, data: Any) -> DataLoader[Any]:
     # With a generator of its own, so that it draws nothing that the plain script does not.
     quiet: dict[str, Any] = {"generator": torch.Generator()}
     if data is None:
-        shares = runtime.comm.size // runtime.comm.ranks_per_share
+        shares = runtime.comm.data_parallel_size
         runtime.tuner.fix_shares()
         context = dataclasses.replace(runtime.context, proportions=Proportions((1.0,) * shares))
         slots: Any = range(_STEPS_A_PASS * runtime.resolved.accumulate * shares)

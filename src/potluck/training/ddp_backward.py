@@ -38,10 +38,18 @@ class DDPStyleBackward:
         loop = self._runtime.loop_tracker.on_backward()
         share = loop.share if loop is not None and loop.is_open else None
         self._samples += 1 if share is None else share.size
+        if share is not None and share.whole is not None:
+            # A micro-batch. Its mean counts for its own samples.
+            loss, part, syncs = loss * share.fraction, part * bool(share.size), syncs and share.ends_batch
         if self._ranks == 1 and self.scale is None:
-            self._emulating(run, loss)
+            # A micro-batch without labels may have a loss of NaN.
+            if part:
+                self._emulating(run, loss)
             return
         contributes = has_gradients_to_give(self._reducer, part, share)
+        if self._reducer.strategy.is_model_parallel:
+            self._backward_divided(loss, part, contributes, run)
+            return
         if part:
             self._reducer.watch_loss(loss, self._runtime.engine.step + 1)
 
@@ -59,9 +67,25 @@ class DDPStyleBackward:
             self._multiply(1 / self._unit)
             self._is_unsynced = True
 
+    def _backward_divided(self, loss: Tensor, part: float, contributes: bool, run: Callable[[Tensor], Any]) -> None:
+        """The ranks exchange in every backward anyway, so each one leaves final gradients."""
+        reducer, backward = self._reducer, functools.partial(self._emulating, run)
+        reducer.refuse_stray_gradients()
+        earlier, samples, self._samples = reducer.registry.take_gradients(), self._samples, 0.0
+        totals, _ = reducer.backward_and_sync(
+            lambda: weighted_backward(reducer, loss, part, part * self._unit, contributes, backward), 0, samples, False
+        )
+        reducer.registry.add_gradients(totals)
+        self._multiply(1 / self._unit)
+        if self.scale is not None and not reducer.strategy.on_all_ranks(all_finite(self._values())):
+            self._overflowed = True
+        reducer.registry.add_gradients(earlier)
+
     def sync_pending(self, part: float) -> None:
         """Before gradients are clipped or used: sync any that no backward has."""
-        if self._ranks > 1 and self._reducer.registry.take_strays():
+        if self._reducer.strategy.is_model_parallel:
+            self._reducer.refuse_stray_gradients()
+        elif self._ranks > 1 and self._reducer.registry.take_strays():
             self._runtime.notes.once(
                 "a gradient came from loss.backward(), so it is averaged only at the step, and never scaled for fp16. "
                 "Call the library's own backward instead."
@@ -118,8 +142,8 @@ class DDPStyleBackward:
             run(loss)
 
     def _values(self) -> list[Tensor]:
-        gradients = (parameter.grad for parameter in self._reducer.registry.parameters)
-        return [torch_compat.sparse_values(g) if g.is_sparse else g.detach() for g in gradients if g is not None]
+        local, gradients = self._reducer.strategy.local, (p.grad for p in self._reducer.registry.parameters)
+        return [torch_compat.sparse_values(g) if g.is_sparse else local(g).detach() for g in gradients if g is not None]
 
     def _multiply(self, factor: float) -> None:
         if factor != 1 and (values := self._values()):

@@ -18,6 +18,7 @@ from potluck.data.prepare import prepare_loader
 from potluck.hardware import float64, placement
 from potluck.hardware.autocast import Autocast, AutocastForward, widen_fp16
 from potluck.parallel import consistency
+from potluck.parallel.memory import streaming
 from potluck.parallel.memory.apply import apply_savers
 from potluck.parallel.memory.offload import move_to_cpu, offload
 from potluck.parallel.reducer import GradientReducer
@@ -27,6 +28,7 @@ from potluck.training import step_hooks
 from potluck.training.checkpoint.state_registry import StateRegistry
 from potluck.training.step import StepEngine
 from potluck.training.strategy_selector import StrategySelector
+from potluck.utils import quantized
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError, SettingError
 from potluck.utils.plain_model import uncompiled
@@ -63,8 +65,11 @@ class Preparer(Callback):
         resolved: ResolvedSettings,
         *,
         spans_machines: bool,
+        saves: bool,
         global_mean: Callable[[Any], Any],
     ) -> None:
+        """`saves`: the checkpoints are Potluck's own."""
+        self._saves = saves
         self._context = context
         self._reducer = reducer
         self._engine = engine
@@ -78,6 +83,7 @@ class Preparer(Callback):
         # Weak, since a script may prepare a new loader, with its workers, every epoch.
         self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: list[Optimizer] = []
+        self._divided: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._widened = False
         self._registrations_seen = _registrations
         self.has_compiled_model = False
@@ -106,6 +112,11 @@ class Preparer(Callback):
                 self._prepare_other(item)
         return [self._prepare_loader(item, batch_dim) if isinstance(item, DataLoader) else item for item in objects]
 
+    def prepare_model(self, model: nn.Module, others: Sequence[Any], moves: bool) -> None:
+        """`others` are loaders and optimizers that a library prepares itself, and that say what a step needs."""
+        _refuse_unknown(model)
+        self._prepare_model(model, others, None, None, moves)
+
     def on_batch_start(self, loop: LoaderPass) -> None:
         """Before a new layer's first forward, which would save weights that rank 0's are yet to replace."""
         self._adopt_new_layers()
@@ -126,12 +137,12 @@ class Preparer(Callback):
         for optimizer in self._optimizers:
             new = self._unknown_in(optimizer)
             if new and self._reducer.strategy.is_model_parallel:
-                self._setup_optimizer(optimizer)
+                self.setup_optimizer(optimizer)
                 new = self._unknown_in(optimizer)
             if new:
                 self.add_loose_parameters(new)
 
-    def _setup_optimizer(self, optimizer: Optimizer) -> None:
+    def setup_optimizer(self, optimizer: Optimizer) -> None:
         self._reducer.strategy.setup_optimizer(optimizer)
         if self._resolved.main.offload_optimizer:
             move_to_cpu(optimizer, self._reducer.strategy)
@@ -164,7 +175,8 @@ class Preparer(Callback):
     ) -> None:
         model, reducer = uncompiled(given), self._reducer
         if any(map(reducer.strategy.divides, model.parameters())):
-            if model in self._context.micro_batches.models:
+            if model in self._divided:
+                self._take_back(model)
                 return
             raise PotluckError(
                 f"part of this {type(model).__name__} is divided among the devices already. Put models that share "
@@ -177,26 +189,50 @@ class Preparer(Callback):
         loaders = [item for item in (*others, *self._loaders.values()) if isinstance(item, DataLoader)]
         optimizers = [item for item in (*others, *self._optimizers) if isinstance(item, Optimizer)]
         options = self._selector.options_for(model, loaders, optimizers, dtype, places)
-        savers = (
-            self._resolved.main,
-            reducer.strategy.shards_weights,
-            lambda: self._states.updates,
-            self._context.notes,
-        )
-        reducer.add_model(model, dataclasses.replace(options, moves=moves), lambda: apply_savers(model, *savers))
+        options = dataclasses.replace(options, moves=moves, streamed=self._streamed_in(model))
+        quantized.keep_trainable(model)
+        reducer.add_model(model, options, lambda: self._before_placing(model, options))
         if model not in self._context.micro_batches.models:
             self._context.micro_batches.models.append(model)
+        if reducer.strategy.is_model_parallel:
+            self._divided.add(model)
         self.has_compiled_model |= any(map(torch_compat.is_compiled, given.modules()))
         if self._context.comm.size > 1 and any(getattr(part, "scale_grad_by_freq", False) for part in model.modules()):
             self._context.notes.warn("scale_grad_by_freq counts a word within one share, not the batch. Leave it out.")
         if given is not model and reducer.strategy.places_layers:
             self._context.notes.once("torch.compile is set aside: a split model's layers run as they are written.")
         for optimizer in self._optimizers if reducer.strategy.is_model_parallel else ():
-            self._setup_optimizer(optimizer)
+            self.setup_optimizer(optimizer)
         if (self._autocast.dtype is not None or self._widened) and not any(map(AutocastForward.is_on, (given, model))):
             # Outside a compiled model, where the compiler need not trace it.
             AutocastForward(given, self._autocast, widen_inputs=self._widened)
         self._states.add(model)
+
+    def _take_back(self, model: nn.Module) -> None:
+        """A library may have let go of it."""
+        if model not in self._context.micro_batches.models:
+            self._reducer.registry.add_module(model)
+            self._context.micro_batches.models.append(model)
+
+    def _streamed_in(self, model: nn.Module) -> frozenset[int]:
+        notes, strategy = self._context.notes, self._reducer.strategy
+        if not self._resolved.main.stream_frozen:
+            return frozenset()
+        if strategy.shards_weights or self._context.device.type == "xla":
+            notes.once(f"stream_frozen is set aside under {strategy.name}. It works on GPUs under replicate and split.")
+            return frozenset()
+        if not (streamed := streaming.streamed_ids(model)):
+            notes.once(
+                f"stream_frozen is not applied to {type(model).__name__}: it has no blocks with frozen weights. "
+                "Freeze them, as LoRA does, before the model is prepared."
+            )
+        return streamed
+
+    def _before_placing(self, model: nn.Module, options: PrepareOptions) -> None:
+        if options.streamed:
+            streaming.stream(model, self._context.device)
+        is_sharded = self._reducer.strategy.shards_weights
+        apply_savers(model, self._resolved.main, is_sharded, lambda: self._states.updates, self._context.notes)
 
     def _check_devices(self, model: nn.Module, dtype: torch.dtype | None, moves: bool) -> bool:
         """Says whether the model is to be moved."""
@@ -223,7 +259,7 @@ class Preparer(Callback):
         self._optimizers.append(optimizer)
         self._reducer.registry.optimizers.append(optimizer)
         self.adopt_new_parameters()
-        self._setup_optimizer(optimizer)
+        self.setup_optimizer(optimizer)
         if self._resolved.main.offload_optimizer:
             offload(optimizer, lambda: self._reducer.strategy)
         if self._engine.can_hold or self._context.comm.may_have_peers:

@@ -39,6 +39,8 @@ class Run:
         activation_checkpointing: keep only each block's input, and run the block again in backward.
         offload_optimizer: keep the optimizers' state in the CPU's memory, and step there.
         fused_loss: take `cross_entropy` of the output layer without holding all the logits.
+        stream_frozen: keep frozen weights in the CPU's memory, and bring each block to the device as it is needed.
+        pipeline: under `split`, how many pieces of a batch the stages work on at once; 1 makes them take turns.
         checkpoint_dir: a folder to save in, and to resume from when it holds a checkpoint.
         checkpoint_every: steps between checkpoints. By default there is one after each epoch.
         checkpoint_keep: how many checkpoints a folder keeps; 3 by default.
@@ -68,6 +70,8 @@ class Run:
         activation_checkpointing: bool | None = None,
         offload_optimizer: bool | None = None,
         fused_loss: bool | None = None,
+        stream_frozen: bool | None = None,
+        pipeline: int | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         checkpoint_keep: int | None = None,
@@ -77,6 +81,7 @@ class Run:
         training = {"precision": precision, "strategy": strategy, "sync": sync, "accumulate": accumulate}
         memory = {"replicas": replicas, "micro_batches": micro_batches, "offload_optimizer": offload_optimizer}
         memory |= {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
+        memory |= {"stream_frozen": stream_frozen, "pipeline": pipeline}
         saving = {"checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
         others = {"checkpoint_keep": checkpoint_keep, "log_to": log_to, "progress": progress}
         self._runtime = runtime = Runtime({**training, **memory, **saving, **others}, self._IMPOSED)
@@ -224,6 +229,8 @@ class Run:
         states = self._runtime.states
         if states.is_fresh:
             self._runtime.begin_training()
+        if states.leaves_weights_out:
+            states.before_backward()
         states.awaits_update = True
         self._backward(loss, count, retain_graph)
 

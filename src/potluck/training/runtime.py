@@ -61,6 +61,7 @@ class Runtime:
 
     #: Where a pool's members can change while the loop runs, a `PassMembers` puts itself here.
     members: Members
+    _HAS_OWN_CHECKPOINTS = True
 
     def __init__(self, asked: Mapping[str, Any], imposed: Mapping[str, Any], info: ProcessInfo | None = None) -> None:
         """`imposed` settings overrule all others, without a word."""
@@ -90,7 +91,7 @@ class Runtime:
         self.headroom = headroom = Headroom(
             device, info.memory, info.local_size if info.virtual or device.type == "cpu" else 1
         )
-        self.topology = topology = gather_topology(info, device, headroom, comm)
+        self.topology = topology = gather_topology(info, device, headroom, comm, self._has_equal_shares())
         proportions = Proportions(topology.first_shares)
         timer = StepTimer(
             self.loop_tracker, comm, device, headroom, topology.follows_speed or comm.device_group is None
@@ -116,7 +117,15 @@ class Runtime:
         )
         self.autocast = Autocast(device, resolved.precision)
         self.reducer = GradientReducer(strategy, tuner, self.loop_tracker, notes, stop_signal, resolved.scaled)
-        selector = StrategySelector(context, resolved, topology, tuner, self.reducer)
+        self.selector = selector = StrategySelector(
+            context,
+            resolved,
+            topology,
+            tuner,
+            self.reducer,
+            is_batch_per_share=self._is_batch_per_share(),
+            has_own_checkpoints=self._HAS_OWN_CHECKPOINTS,
+        )
         self.engine = StepEngine(
             self.reducer,
             self.loop_tracker,
@@ -138,6 +147,7 @@ class Runtime:
             selector,
             resolved,
             spans_machines=info.spans_machines,
+            saves=self._HAS_OWN_CHECKPOINTS,
             global_mean=lambda loss: self.mean(loss, self.engine.last_count),
         )
         self.epoch_tracker.changes = self.changes = ScriptChanges(self.reducer, self.states, pieces.models)
@@ -185,6 +195,12 @@ class Runtime:
 
     def _may_be_elastic(self) -> bool:
         return True
+
+    def _is_batch_per_share(self) -> bool:
+        return False
+
+    def _has_equal_shares(self) -> bool:
+        return False
 
     def _adjust_settings(self, settings: Settings) -> Settings:
         """The last word on what this rank asks for."""

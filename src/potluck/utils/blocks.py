@@ -15,11 +15,6 @@ def is_holder(module: nn.Module) -> bool:
     return isinstance(module, _HOLDERS)
 
 
-def is_layer_cache(value: object) -> bool:
-    """Hugging Face's keys and values for generation, to which each block adds its own."""
-    return any(kind.__name__ == "Cache" and "transformers" in kind.__module__ for kind in type(value).__mro__)
-
-
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """By name, in order, and each once. A stage that is only a list of blocks gives those blocks."""
     found: dict[nn.Module, str] = {}

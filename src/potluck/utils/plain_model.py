@@ -1,7 +1,7 @@
 """A model's weights under the plain model's keys, whether or not it or its parts are compiled."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -19,18 +19,27 @@ def plain_key(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != torch_compat.COMPILED)
 
 
-def weights_of(model: nn.Module, copy: bool) -> dict[str, Any]:
+def is_among(key: str, weights: Container[str]) -> bool:
+    """A 4-bit weight's scales have keys that go on from its own."""
+    return key in weights or f"{key.rpartition('.weight.')[0]}.weight" in weights
+
+
+def weights_of(model: nn.Module, copy: bool, left_out: Container[str] = ()) -> dict[str, Any]:
     """The `state_dict`, on the CPU if it is a copy."""
     return plain_state(
-        model.state_dict(keep_vars=True), lambda t: t.detach().to("cpu", copy=True) if copy else t.detach()
+        model.state_dict(keep_vars=True), lambda t: t.detach().to("cpu", copy=True) if copy else t.detach(), left_out
     )
 
 
-def plain_state(state: dict[str, Any], take: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+def plain_state(
+    state: dict[str, Any], take: Callable[[Tensor], Tensor], left_out: Container[str] = ()
+) -> dict[str, Any]:
     """Tied weights stay one tensor."""
     weights: Any = OrderedDict()
     taken: dict[int, Tensor] = {}
     for key, value in state.items():
+        if is_among(plain_key(key), left_out):
+            continue
         if isinstance(value, Tensor) and id(value) not in taken:
             taken[id(value)] = take(value)
         weights[plain_key(key)] = taken.get(id(value), value)
@@ -39,10 +48,13 @@ def plain_state(state: dict[str, Any], take: Callable[[Tensor], Tensor]) -> dict
     return weights  # type: ignore[no-any-return]
 
 
-def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+def load_weights(model: nn.Module, weights: dict[str, Any], left_out: Container[str] = ()) -> None:
     state = model.state_dict()
-    for key in state:
-        state[key] = weights[plain_key(key)]
+    for key in list(state):
+        if is_among(plain_key(key), left_out):
+            del state[key]
+        else:
+            state[key] = weights[plain_key(key)]
     # bitsandbytes' 4-bit layers save their scales, which never change, and cannot load them.
     if unloadable := model.load_state_dict(state, strict=False).unexpected_keys:
         own = model.state_dict()

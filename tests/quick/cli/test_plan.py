@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.peak import peak_of
 from potluck import PotluckError
 from potluck.cli import app
 from potluck.cli.plan.cards import parse_hardware
+from potluck.parallel.footprint import repeats
 
 SMALL = {"vocab_size": 3000, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
@@ -145,7 +147,6 @@ def test_albert_is_not_offered_a_split(plan):
 
 
 def test_unknown_names_get_near_ones(shell):
-    shell.env["HF_HUB_OFFLINE"] = "1"
     model, card = shell.potluck("plan", "distilbert/distillgpt2"), shell.potluck("plan", "x", "--hardware", "2xa100-90")
     assert "Nearest: distilbert/distilgpt2" in model.error()
     assert "Nearest: a100-" in card.error()
@@ -153,7 +154,12 @@ def test_unknown_names_get_near_ones(shell):
 
 @pytest.mark.parametrize(
     ("spec", "keys"),
-    [("4xT4", ["t4"] * 4), ("GTX 1650 + 2 x 3090", ["gtx1650", *["rtx3090"] * 2]), ("A100-SXM4-80GB", ["a100-80"])],
+    [
+        ("RTX 3050 Laptop GPU + Apple M2", ["rtx3050-laptop", "m2-8"]),
+        ("4xT4", ["t4"] * 4),
+        ("GTX 1650 + 2 x 3090", ["gtx1650", *["rtx3090"] * 2]),
+        ("A100-SXM4-80GB", ["a100-80"]),
+    ],
 )
 def test_cards_as_people_write_them(spec, keys):
     assert [card.key for card in parse_hardware(spec).cards] == keys
@@ -163,3 +169,55 @@ def test_cards_as_people_write_them(spec, keys):
 def test_bad_hardware_is_refused(spec):
     with pytest.raises(PotluckError, match="use a"):
         parse_hardware(spec)
+
+
+def test_an_8b_model_on_small_cards_gets_the_least_change_that_fits(plan):
+    sizes = SEVEN_B | {"intermediate_size": 14336, "vocab_size": 128256, "num_key_value_heads": 8}
+    saved(transformers.LlamaConfig(**sizes), "LlamaForCausalLM")
+    cards = [word for spec in ("rtx3090", "rtx4060", "gtx1650", "gtx1650:1GiB") for word in ("--hardware", spec)]
+    result = plan("model", "--batch", 1, "--length", 256, "--fused-loss", *cards, "--json")
+    big, small, tiny, hopeless = (option["would_fit_as"] for option in result["options"])
+    assert (big["dtype"], big["savers"]) == ("bf16", [])
+    assert (small["dtype"], small["savers"]) == ("nf4", ["--activation-checkpointing"])
+    assert (tiny["command"], hopeless) == ("potluck launch --devices 1 --fused-loss --stream-frozen train.py", None)
+    assert result["advice"].startswith("Use the one RTX 3090, with --lora 16 --dtype bf16")
+    with pytest.raises(PotluckError, match="as in --lora 16"):
+        plan("model", "--dtype", "nf4")
+
+
+@pytest.mark.parametrize("flags", ["", "--activation-checkpointing --fused-loss", "--lora 2 --stream-frozen"])
+def test_repeating_a_block_gives_the_whole_traces_plan(plan, monkeypatch, flags):
+    """With dropout in the attention, which a recomputation must trace in the same way."""
+    saved(transformers.GPT2Config(**SMALL | {"num_hidden_layers": 7}), "GPT2LMHeadModel")
+    words, calls, repeated = ("model", "--hardware", "2xgtx1650", "--json", *flags.split()), [], repeats.repeated
+    monkeypatch.setattr(repeats, "repeated", lambda *given: calls.append(repeated(*given)) or calls[-1])
+    (short,) = plan(*words)["options"]
+    monkeypatch.setattr(repeats, "find_repeats", lambda _: None)
+    (whole,) = plan(*words)["options"]
+    assert calls and short["step_seconds"] == pytest.approx(whole["step_seconds"], rel=0.01)
+    for name, theirs in whole["strategies"].items():
+        assert short["strategies"][name]["peak_tensor_bytes"] == pytest.approx(theirs["peak_tensor_bytes"], rel=0.01)
+
+
+def test_a_frozen_heads_fused_loss_takes_less_than_the_head(plan):
+    saved(transformers.LlamaConfig(num_hidden_layers=1, **SEVEN_B | {"vocab_size": 128256}), "LlamaForCausalLM")
+    words = "--batch", 1, "--length", 8, "--lora", 1, "--fused-loss", "--hardware", "cpu:1MiB", "--json"
+    assert plan("model", *words)["options"][0]["devices"][0]["activations_bytes"] < 64 << 20
+    # On a CPU, TRL's widens 32,768 rows of it.
+    (device,) = plan("model", *words, "--dtype", "bf16", "--trl")["options"][0]["devices"]
+    assert device["activations_bytes"] == pytest.approx(32768 * 4096 * 4, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"model_type": "llama",\n}', "line 2"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        ('{"model_type": "gpt2", "n_embd": 10, "n_head": 3}', "divisible"),
+        ('{"model_type": "lama"}', "lama.*Upgrade transformers"),
+    ],
+)
+def test_a_bad_config_is_named_with_its_cause(plan, text, cause):
+    Path("config.json").write_text(text)
+    with pytest.raises(PotluckError, match=f"config.json.*{cause}"):
+        plan(".", "--hardware", "t4")

@@ -317,7 +317,9 @@ def quantised(library, seed):
 def test_a_4_bit_model_resumes_on_the_same_base_only(library):
     unbroken = fit(potluck.Run(), quantised(library, 0), batches(8, 4))
     fit(potluck.Run(checkpoint_dir="saved"), quantised(library, 0), batches(8, 4), epochs=1)
-    with pytest.raises(potluck.PotluckError, match=r"other values for 1\.weight\.absmax.*same base model"):
+    with pytest.raises(
+        potluck.PotluckError, match=r"(other values for 1\.weight|1\.weight had other).*same base model"
+    ):
         potluck.Run(checkpoint_dir="saved").prepare(quantised(library, 1))
     resumed = fit(potluck.Run(checkpoint_dir="saved"), quantised(library, 0), batches(8, 4))
     torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)

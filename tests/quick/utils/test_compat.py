@@ -107,6 +107,7 @@ def test_torchs_tensors():
     users, view = torch_compat.storage_users(tensor), tensor[:2]
     assert torch_compat.storage_users(tensor) == users + 1
     assert torch_compat.is_view(view) and not torch_compat.is_view(tensor)
+    assert torch_compat.is_view_of(view, tensor[1:]) and not torch_compat.is_view_of(view, tensor.clone())
     assert torch_compat.version_of(tensor) + 1 == torch_compat.version_of(tensor.add_(1))
     assert torch_compat.sparse_indices(sparse).tolist() == [[1, 1]]
     assert torch_compat.sparse_values(sparse).tolist() == [2, 3]
@@ -344,3 +345,41 @@ def test_drop_last_as_a_subclass_was_given_it():
         arguments = Base("out", dataloader_drop_last=given, use_cpu=True)
         arguments.dataloader_drop_last = True
         assert transformers_compat.drop_last_as_given(arguments) is given
+
+
+def test_a_modules_hooks():
+    layer, other = nn.Linear(1, 1), nn.Linear(1, 1)
+    assert not torch_compat.has_hooks(layer)
+    layer.register_forward_pre_hook(min)
+    layer.register_forward_hook(max)
+    other.register_full_backward_hook(max)
+    assert [list(table.values()) for table in torch_compat.forward_hooks(layer)] == [[min], [max]]
+    assert torch_compat.has_hooks(layer) and torch_compat.has_hooks(other)
+
+
+def test_which_weights_from_pretrained_has_set():
+    import transformers
+
+    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("base")
+    assert all(transformers_compat.was_loaded(p) for p in transformers.AutoModel.from_pretrained("base").parameters())
+    assert not transformers_compat.was_loaded(nn.Linear(1, 1).weight)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_modules_device_and_given_loader():
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    model, loader = Model(), DataLoader(range(2))
+    model.weight = nn.Parameter(torch.ones(1))
+    (trainer := lightning.Trainer(accelerator="cpu", max_steps=1, barebones=True)).fit(model, loader)
+    assert lightning_compat.given_training_loaders(trainer) == [loader]
+    lightning_compat.set_device(model, torch.device("meta"))
+    assert (model.device.type, model.weight.device.type) == ("meta", "cpu")

@@ -187,3 +187,14 @@ def test_xla_is_used_only_when_asked_for(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", None)
     with pytest.raises(potluck.PotluckError, match=r"pip install .torch_xla\[tpu\]"):
         potluck.Run()
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_bitsandbytes_trains_a_layer_or_is_named(shell, is_broken):
+    if is_broken:
+        Path("libraries").mkdir()
+        Path("libraries/bitsandbytes.py").write_text("raise OSError('libbitsandbytes_cuda131.so is missing')")
+        shell.env["PYTHONPATH"] = str(shell.folder / "libraries")
+    facts, findings = report_of(shell.potluck("doctor", "--json", "--timeout", 100, shell.script("import peft")), 0)
+    assert ("bitsandbytes-broken" in findings, "device" in facts["bitsandbytes"]) == (is_broken, not is_broken)
+    assert not is_broken or "cuda131" in findings["bitsandbytes-broken"]["evidence"]

@@ -53,6 +53,20 @@ def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, scenarios,
     assert_like_one_process(getattr(scenarios, name), torch.load("rank0.pt"), torch.load("second/rank1.pt"))
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--strategy split --pipeline 2 --stream-frozen",
+        "--strategy shard --micro-batches 2 --offload-optimizer",
+        "--micro-batches 3 --stream-frozen",
+    ],
+)
+def test_strategies_and_savers(shell, scenarios, flags):
+    shell.elsewhere("workers").potluck("launch", "--cpu", "--virtual", 2, *flags.split(), SCRIPT, "divided").succeeds()
+    for function in scenarios.DIVIDED:
+        assert_like_one_process(function, torch.load("workers/rank0.pt"), torch.load("workers/rank1.pt"))
+
+
 def test_all_gather_carries_gradients_and_ctrl_c_saves(shell, scenarios):
     shell.potluck("launch", "--cpu", "--virtual", 2, "--shares", "1,1", SCRIPT, "even").succeeds()
     assert_like_one_process(scenarios.a_loss_over_the_gathered_batch, torch.load("rank0.pt"), torch.load("rank1.pt"))

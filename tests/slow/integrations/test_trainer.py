@@ -57,19 +57,11 @@ def test_a_pool_that_loses_and_gains_a_machine_repeats_no_step(shell, name, coun
     assert_like_one_process(getattr(with_trainer, name), torch.load("rank0.pt"), torch.load("second/rank1.pt"))
 
 
-@pytest.mark.parametrize(
-    ("changes", "toml", "message"),
-    [
-        ({"train_sampling_strategy": "batch_rebalance"}, "", "Use group_by_length or random"),
-        ({}, 'strategy = "shard"', "cannot shard it. Write the loop with potluck.Run"),
-    ],
-)
-def test_what_it_cannot_do_names_the_alternative(tmp_path, changes, toml, message):
+def test_what_it_cannot_do_names_the_alternative():
     from potluck.transformers import Trainer
 
-    (tmp_path / "potluck.toml").write_text(toml)
-    with pytest.raises(ValueError, match=message):
-        Trainer(with_trainer.classifier(), with_trainer.arguments(**changes))
+    with pytest.raises(ValueError, match="Use group_by_length or random"):
+        Trainer(with_trainer.classifier(), with_trainer.arguments(train_sampling_strategy="batch_rebalance"))
 
 
 def test_forced_fp16_scales_the_loss_and_seq2seq_generates(tmp_path, capsys):

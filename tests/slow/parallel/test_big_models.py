@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from scenarios import dividing
+from scenarios import dividing, pipelined
 from scenarios.runner import DIVIDING, applies, play, scenarios_in
 from support.plain import Plain, assert_within
 from support.processes import TESTS, Shell, posix_only
@@ -17,12 +17,20 @@ from support.training import SAVING, TRAINEE, assert_weights_are_plains, order
 
 RUNNER = TESTS / "scenarios" / "runner.py"
 BOTH = "shard,split"
-LIKE_PLAIN = list(scenarios_in(dividing))
+LIKE_PLAIN = [*scenarios_in(dividing), *scenarios_in(pipelined)]
 IN_A_POOL = ["tied_llama", "gpt2_with_its_own_checkpointing", "sequential_cnn", "checkpoints_move_between_strategies"]
+IN_A_POOL += ["a_pipelined_llama_with_tied_weights_and_padding"]
+STREAMING = ["streamed_frozen_blocks", "streamed_weights_follow_a_load_and_refuse_a_thaw"]
 SAVING_MEMORY = ["all_savers_at_once", "lora", "saving_between_micro_batches", "optimizer_state_on_the_cpu"]
-ON_2_X_2 = ["all_savers_at_once", "case_20_parts_with_norms_3_and_4", "placement_by_hand"]
+ON_2_X_2 = [
+    "all_savers_at_once",
+    "case_20_parts_with_norms_3_and_4",
+    "placement_by_hand",
+    "layers_that_cannot_run_in_pieces",
+]
 # FSDP needs streams, and transformers more operations, than the fake device has.
 ON_FAKE_DEVICES = ["tangled_model_with_recomputed_batch_norm", "gan_of_two_models", "optimizer_state_on_the_cpu"]
+ON_FAKE_DEVICES += ["an_autograd_function_between_the_layers", "activations_in_eight_bits"]
 
 
 def launch(*options):
@@ -36,7 +44,13 @@ def pool(shell, *arguments):
 
 
 ARRANGEMENTS = {
-    "2 replicas": (launch("--cpu", "--virtual", 2, "--shares", "3,1"), "cpu", "replicate", 2, SAVING_MEMORY),
+    "2 replicas": (
+        launch("--cpu", "--virtual", 2, "--shares", "3,1"),
+        "cpu",
+        "replicate",
+        2,
+        SAVING_MEMORY + STREAMING,
+    ),
     "2 ranks": (launch("--cpu", "--virtual", 2), "cpu", BOTH, 1, list(DIVIDING)),
     "2 x 2": (launch("--cpu", "--virtual", 4), "cpu", BOTH, 2, [*IN_A_POOL, *ON_2_X_2]),
     "pool": (pool, "cpu", BOTH, 1, IN_A_POOL),

@@ -24,7 +24,7 @@ from potluck.utils.version import VERSION
 _WIDTH = 128
 _PLAIN: dict[str, Any] = {"precision": "fp32", "sync": DEFAULT_SYNC, "strategy": "replicate"}
 _PLAIN |= dict.fromkeys(("replicas", "accumulate", "micro_batches"))
-_PLAIN |= dict.fromkeys(("activation_checkpointing", "offload_optimizer", "fused_loss"))
+_PLAIN |= dict.fromkeys(("activation_checkpointing", "offload_optimizer", "fused_loss", "stream_frozen", "pipeline"))
 _CASES = [
     *(("precision", name) for name in ("fp32", "bf16", "fp16")),
     *(("sync", name) for name in SYNC_METHODS),

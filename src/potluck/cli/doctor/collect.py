@@ -26,6 +26,7 @@ _OTHER_FRAMEWORKS = {
     "tensorflow": ("tensorflow", "keras", "tf_keras"),
     "jax": ("jax", "flax", "keras"),
     "torch_xla": ("torch_xla", "potluck"),
+    "bitsandbytes": ("bitsandbytes", "peft", "trl"),
 }
 #: These keep a probe from writing caches, and from claiming a GPU's whole memory.
 _GENTLY = {

@@ -9,7 +9,17 @@ from typing import Any
 from potluck.hardware.diagnosis.facts import Facts, spelt
 from potluck.utils.text import printable
 
-_SHOWN = ("torchvision", "torchaudio", "torch-xla", "tensorflow", "tensorflow-gpu", "tensorflow-cpu", "jax", "numpy")
+_SHOWN = (
+    "torchvision",
+    "torchaudio",
+    "torch-xla",
+    "tensorflow",
+    "tensorflow-gpu",
+    "tensorflow-cpu",
+    "jax",
+    "numpy",
+    "bitsandbytes",
+)
 _LABEL = 10
 
 

@@ -15,8 +15,18 @@ from potluck.config import settings
 from potluck.utils.errors import SettingError
 
 _TERM = re.compile(r"(?:(\d+)\s*[x*]\s*)?([^:]+)(?::(.*))?")
-_MAKERS_WORDS = re.compile(r"nvidia|geforce|tesla|sxm\d?|hbm\de?|[^a-z0-9]")
-_ALIASES = {"v100": "v100-16", "a100": "a100-40", "h10080": "h100", "t416": "t4"}
+_MAKERS_WORDS = re.compile(r"nvidia|geforce|apple|gpu|tesla|sxm\d?|hbm\de?|[^a-z0-9]")
+_ALIASES = {
+    "v100": "v100-16",
+    "a100": "a100-40",
+    "h10080": "h100",
+    "t416": "t4",
+    "m1": "m1-8",
+    "m2": "m2-8",
+    "m3": "m3-8",
+    "m4": "m4-16",
+}
+_ALIASES |= {"rtx4060ti": "rtx4060ti-8", "rtx4050": "rtx4050-laptop"}
 _MOST_DEVICES = 1024
 
 
@@ -31,6 +41,7 @@ class Card:
     bandwidth: float = 0.0
     capability: tuple[int, int] = (0, 0)
     nvlink: float = 0.0
+    kind: str = "cuda"
     #: The torch device, if it is in this machine.
     device: str | None = None
 
@@ -55,7 +66,7 @@ def one_a_machine(cards: list[Card]) -> list[range]:
 def catalogue() -> dict[str, Card]:
     entries = tomllib.loads(resources.files(__package__).joinpath("cards.toml").read_text(encoding="utf-8"))
     return {
-        key: Card(key, memory=int(entry.pop("gib") * 2**30), capability=tuple(entry.pop("capability")), **entry)
+        key: Card(key, memory=int(entry.pop("gib") * 2**30), capability=tuple(entry.pop("capability", (0, 0))), **entry)
         for key, entry in entries.items()
     }
 
@@ -110,4 +121,4 @@ def parse_prices(prices: list[str]) -> dict[str, float]:
 
 
 def _bare(name: str) -> str:
-    return _MAKERS_WORDS.sub("", name.lower()).removesuffix("gb").removesuffix("g")
+    return _MAKERS_WORDS.sub("", name.lower().replace("mobile", "laptop")).removesuffix("gb").removesuffix("g")

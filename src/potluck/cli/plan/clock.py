@@ -14,6 +14,7 @@ from potluck.parallel.balancing.timing import StepTiming
 from potluck.parallel.footprint.peaks import DeviceSlot, Footprint
 from potluck.parallel.strategies.shard_units import shard_units
 from potluck.parallel.strategies.split import stages
+from potluck.parallel.strategies.split.pipeline import count_pieces
 
 #: Bytes a second between devices of one machine, and the wait for one exchange.
 _PCIE, _LOOPBACK, _LOCAL_DELAY = 8e9, 1e9, 1e-4
@@ -53,7 +54,22 @@ class StepClock:
     def computing(self, strategy: str, settings: Settings, may_measure: bool) -> tuple[float, bool]:
         """Seconds, and whether real steps of that very size were timed."""
         computes, updates, is_measured = self._each_device(strategy, settings, may_measure)
-        return (sum(computes) if strategy == "split" else max(computes)) + max(updates), is_measured
+        if strategy != "split":
+            return max(computes) + max(updates), is_measured
+        # The first piece passes all stages, and the others follow at the slowest one's pace.
+        pieces = self._in_flight(settings)
+        return (sum(computes) + (pieces - 1) * max(computes)) / pieces + max(updates), is_measured
+
+    def _in_flight(self, settings: Settings) -> int:
+        """The pieces in a split model's pipeline."""
+        footprint, stages = self._footprint, len(self._cards) // (settings.replicas or 1)
+        samples = math.ceil(footprint.shares("split", self._slots, settings)[0] / (settings.micro_batches or 1))
+        if settings.pipeline or settings.stream_frozen:
+            return min(settings.pipeline or 1, samples)
+        dtypes = (footprint.workload.dtype_of(p) for p in footprint.workload.model.parameters())
+        width = next(dtype.itemsize for dtype in dtypes if dtype.is_floating_point)
+        values = max(footprint.crossings(self._slots, settings, samples), default=0) // width
+        return count_pieces(samples, values, stages, any(card.is_gpu for card in self._cards))
 
     def timings(self, settings: Settings, may_measure: bool) -> list[StepTiming]:
         """Each replica's step, as a pool would time it."""
@@ -81,9 +97,10 @@ class StepClock:
         computes, updates, is_measured = [], [], False
         corrections = self._corrections if may_measure else {}
         known: dict[object, float] = {}
+        in_flight = self._in_flight(settings) if places else 1
         for rank, share in enumerate(footprint.shares(strategy, self._slots, settings)[: width if places else None]):
             card, rates = self._cards[rank], rates_of(self._cards[rank], self._precisions[rank], self._threads)
-            pieces = min(settings.micro_batches or 1, share)
+            pieces = min((settings.micro_batches or 1) * in_flight, share)
             samples = math.ceil(share / pieces)
             if card.device is not None and may_measure and card not in corrections:
                 corrections[card] = self._measure(rank, rates, samples, settings)
@@ -92,7 +109,10 @@ class StepClock:
             units = {unit for unit, stage in places.items() if stage == rank} if places else None
             if (key := (card, samples, rank if places else 0)) not in known:
                 known[key] = rates.seconds(footprint.trace(self._slots[rank], settings), samples, units)
-            computes.append(pieces * known[key] * correction.computing)
+            streams = settings.stream_frozen and strategy != "shard" and card.is_gpu
+            streamed = sum(footprint.streamed_blocks) / (width if places else 1) if streams else 0
+            # A block arrives while the one before it runs, once in forward and once in backward.
+            computes.append(pieces * max(known[key] * correction.computing, 2 * streamed / _PCIE))
             own = (
                 size for name, size in footprint.trained.items() if not units or stages.unit_of(name, places) in units
             )
@@ -103,8 +123,8 @@ class StepClock:
                 updates.append(footprint.cost.passes * trained / rates.bytes * correction.updating)
         return computes, updates, is_measured
 
-    def exchanging(self, strategy: str, settings: Settings) -> float:
-        """Seconds on the link, none of which is taken to be hidden by computing."""
+    def exchanging(self, strategy: str, settings: Settings, computing: float) -> float:
+        """Seconds on the link. Only a pipeline is taken to hide any of them behind its `computing`."""
         footprint, count = self._footprint, len(self._cards)
         if self._link is not None:
             rate, delay = self._link[0], self._link[1] / 2
@@ -121,7 +141,9 @@ class StepClock:
             return summing + pieces * (moved / rate + 6 * len(shard_units(footprint.workload.model)) * delay)
         if strategy == "split":
             crossings = footprint.crossings(self._slots, settings, share)
-            return summing + sum(2 * (size / rate + pieces * delay) for size in crossings) + 4 * pieces * delay
+            sending, in_flight = 2 * sum(crossings) / rate, self._in_flight(settings)
+            hidden = min(sending * (in_flight - 1) / in_flight, computing)
+            return summing + sending - hidden + (2 * len(crossings) + 4) * pieces * delay
         return summing
 
     def _measure(self, rank: int, rates: Rates, samples: int, settings: Settings) -> _Correction:
@@ -130,7 +152,9 @@ class StepClock:
         update = footprint.cost.passes * sum(footprint.trained.values()) / rates.bytes
         while samples > 1 and rates.seconds(trace, samples) + update > _LONGEST_TIMED_STEP:
             samples //= 2
-        plain = dataclasses.replace(settings, micro_batches=None, offload_optimizer=None)
+        plain = dataclasses.replace(
+            footprint.as_computed(settings), micro_batches=None, offload_optimizer=None, stream_frozen=None
+        )
         need = footprint.peak_alone(slot, plain, samples).total
         room = card.memory if card.is_gpu else psutil.virtual_memory().available
         if rates.seconds(trace, samples) + update > _LONGEST_TIMED_STEP or 1.5 * need > room:

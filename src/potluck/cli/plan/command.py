@@ -18,7 +18,9 @@ def plan(
     precision: common.Precision = None,
     optimizer: Annotated[str, typer.Option(metavar="O", help="Also sgd, adamw-fused, adafactor and more.")] = "adamw",
     lora: Annotated[int | None, typer.Option(metavar="R", help="Train only LoRA adapters of this rank.")] = None,
-    dtype: Annotated[str, typer.Option(metavar="D", help="How the weights are stored: fp32 or bf16.")] = "fp32",
+    lora_all: Annotated[bool, typer.Option("--lora-all", help="Put adapters on all linear layers.")] = False,
+    dtype: Annotated[str, typer.Option(metavar="D", help="How the weights are stored: fp32, bf16 or nf4.")] = "fp32",
+    trl: Annotated[bool, typer.Option("--trl", help="Plan for TRL's own recomputation and fused loss.")] = False,
     hardware: Annotated[
         list[str] | None,
         typer.Option(metavar="SPEC", help="Such as cpu, a100-80, 4xt4 or gtx1650+t4. Default: this machine."),
@@ -36,11 +38,15 @@ def plan(
     activation_checkpointing: common.ActivationCheckpointing = None,
     offload_optimizer: common.OffloadOptimizer = None,
     fused_loss: common.FusedLoss = None,
+    stream_frozen: common.StreamFrozen = None,
+    pipeline: common.Pipeline = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find out whether a model fits some hardware, and how, before buying it."""
     flags = {"precision": precision, "strategy": strategy, "replicas": replicas, "link": link, "fused_loss": fused_loss}
     flags |= {"micro_batches": micro_batches, "activation_checkpointing": activation_checkpointing}
+    flags |= {"stream_frozen": stream_frozen, "pipeline": pipeline}
+    flags |= {"fused_loss": True, "activation_checkpointing": activation_checkpointing is not False} if trl else {}
     given = settings.checked({**flags, "offload_optimizer": offload_optimizer}, settings.as_flag)
     options, prices, joined_by = (
         [*map(parse_hardware, hardware or [])],
@@ -49,7 +55,20 @@ def plan(
     )
     asked = settings.Settings(**given)
     request = Request(
-        model, task, batch, length, optimizer.lower(), lora, dtype, options or None, joined_by, prices, asked, steps
+        model,
+        task,
+        batch,
+        length,
+        optimizer.lower(),
+        lora,
+        dtype.lower(),
+        options or None,
+        joined_by,
+        prices,
+        asked,
+        steps,
+        lora_all,
+        trl,
     )
 
     from potluck.cli.plan.planner import make_plan

@@ -4,12 +4,13 @@ import contextlib
 import difflib
 import functools
 import importlib
+import json
 import os
 import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,7 +18,8 @@ from torch import nn
 from potluck.cli.plan.request import Request
 from potluck.config.settings import nearest
 from potluck.parallel.footprint import calls
-from potluck.parallel.footprint.trace import Workload
+from potluck.parallel.footprint.four_bit import shrink_to_four_bits
+from potluck.parallel.footprint.workload import Workload
 from potluck.utils import tree
 from potluck.utils.compat import torch_compat, transformers_compat
 from potluck.utils.errors import PotluckError, SettingError
@@ -33,8 +35,15 @@ _WELL_KNOWN = """
 _TOKENS, _PIXELS = 512, 224
 
 
-def load_workload(request: Request) -> tuple[Workload, str, int | None]:
-    """And its task, and the length that it uses."""
+class Loaded(NamedTuple):
+    workload: Workload
+    task: str
+    length: int | None
+    #: The number of weights, whatever they are packed into.
+    parameters: int
+
+
+def load_workload(request: Request) -> Loaded:
     path, _, function = request.model.rpartition(":")
     if request.model.endswith(".py"):
         raise SettingError(f"name the function that builds the model too, as in {request.model}:make_model.")
@@ -42,16 +51,19 @@ def load_workload(request: Request) -> tuple[Workload, str, int | None]:
         model, example = _from_file(path, function)
     else:
         model, example = _from_config(request), None
-    task = request.task or ("causal-lm" if _can_generate(model) else "classification")
+    task = request.task or ("causal-lm" if can_generate(model) else "classification")
     batch: Callable[[int], Any]
     if example is not None:
         batch, length = functools.partial(calls.resized, example, tree.count_samples(example) or 1), None
     else:
         batch, length = _made_up_batch(model, task, request.length)
-    dtype = torch.bfloat16 if request.dtype == "bf16" else None
-    if request.lora is None:
-        return Workload(model, batch, calls.loss_of, dtype), task, length
-    return Workload(_with_lora(model, request.lora, task, dtype), batch, calls.loss_of), task, length
+    dtype = None if request.dtype == "fp32" else torch.bfloat16
+    if request.lora is not None:
+        model, dtype = _with_lora(model, request, task, dtype), None
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    if request.dtype == "nf4":
+        shrink_to_four_bits(model)
+    return Loaded(Workload(model, batch, calls.loss_of, dtype, request.trl), task, length, parameters)
 
 
 def _library(name: str) -> Any:
@@ -61,7 +73,7 @@ def _library(name: str) -> Any:
         raise PotluckError(f"this needs {name}, which is not installed. Run: pip install {name}") from None
 
 
-def _can_generate(model: nn.Module) -> bool:
+def can_generate(model: nn.Module) -> bool:
     return bool(getattr(model, "can_generate", bool)())
 
 
@@ -72,7 +84,7 @@ def _from_config(request: Request) -> nn.Module:
         raise PotluckError(f"{name} has no config.json. Give a model's folder, a Hub name, or file.py:function.")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except Exception as error:
         raise PotluckError(_explain_unknown(name, error)) from None
     is_generator = any("CausalLM" in kind or "LMHead" in kind for kind in config.architectures or [])
     if (request.task or ("causal-lm" if is_generator else "classification")) == "causal-lm":
@@ -84,18 +96,33 @@ def _from_config(request: Request) -> nn.Module:
             config.pad_token_id = 0
     for kind in kinds:
         if transformers_compat.has_model_for(kind, config):
-            with torch.device("meta"):
-                return kind.from_config(config, dtype=torch.float32)  # type: ignore[no-any-return]
+            try:
+                with torch.device("meta"):
+                    return kind.from_config(config, dtype=torch.float32)  # type: ignore[no-any-return]
+            except Exception as error:
+                raise PotluckError(
+                    f"the config.json of {name} describes no model: {_cause_of(error)}. Correct it."
+                ) from None
     raise SettingError(
         f"{name} is a {config.model_type} model, which has no form for that task. Try --task {other}, or build it in "
         "a function that returns the model and a batch, and give file.py:function."
     )
 
 
+def _cause_of(error: Exception) -> str:
+    """transformers wraps the JSON parser's error, which has the line, and a field's, which has the value."""
+    inner = error.__cause__ or error.__context__
+    text = str(inner if isinstance(inner, json.JSONDecodeError | UnicodeError) else error)
+    return " ".join(text.strip().partition("\n\n")[0].split())[:300].rstrip(".")
+
+
 def _explain_unknown(name: str, error: Exception) -> str:
-    reason = str(error).strip().splitlines()[0].rstrip(".")
     if os.path.exists(name) or not isinstance(error, OSError):
-        return f"cannot read the model {name}: {reason}. Upgrade transformers, or give file.py:function."
+        is_new = isinstance(error, ValueError) and "does not recognize" in str(error)
+        fix = (
+            "Upgrade transformers, or give file.py:function." if is_new else "Correct that file, or download it again."
+        )
+        return f"cannot read the config.json of {name}: {_cause_of(error)}. {fix}"
     cache = Path(_library("huggingface_hub").constants.HF_HUB_CACHE)
     names = [path.name.removeprefix("models--").replace("--", "/") for path in cache.glob("models--*/")]
     names = [*_WELL_KNOWN, *names, *(str(path.parent) for path in Path(name).parent.glob("*/config.json"))]
@@ -163,15 +190,15 @@ def _made_up_batch(model: nn.Module, task: str, length: int | None) -> tuple[Cal
     return batch, length
 
 
-def _with_lora(model: nn.Module, rank: int, task: str, dtype: torch.dtype | None) -> nn.Module:
-    """On the layers that PEFT picks for this kind of model, or else on all linear ones."""
+def _with_lora(model: nn.Module, request: Request, task: str, dtype: torch.dtype | None) -> nn.Module:
+    """By default on the layers that PEFT picks for this kind of model, or else on all linear ones."""
     peft = _library("peft")
     defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     kind = getattr(getattr(model, "config", None), "model_type", None)
     is_text = getattr(model, "main_input_name", None) == "input_ids"
     config = peft.LoraConfig(
-        r=rank,
-        target_modules=defaults.get(kind, "all-linear"),
+        r=request.lora,
+        target_modules="all-linear" if request.lora_all else defaults.get(kind, "all-linear"),
         task_type=("CAUSAL_LM" if task == "causal-lm" else "SEQ_CLS") if is_text else None,
         fan_in_fan_out=kind == "gpt2",
     )

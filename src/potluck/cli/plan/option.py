@@ -1,5 +1,6 @@
 """One set of hardware: what fits on it, under which strategy, and the command to run."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -10,7 +11,9 @@ import torch
 
 from potluck.cli.plan.cards import Card, Hardware
 from potluck.cli.plan.clock import StepClock
+from potluck.cli.plan.models import can_generate
 from potluck.cli.plan.request import Request
+from potluck.cli.plan.timing import rates_of
 from potluck.config.settings import Settings, as_flag
 from potluck.hardware import devices, precision
 from potluck.hardware.autocast import AUTOCAST_DTYPES
@@ -23,7 +26,16 @@ from potluck.parallel.footprint.peaks import DeviceSlot, Footprint, Peak, simple
 from potluck.parallel.strategies.split import stages
 from potluck.parallel.sync.gradient_encoder import compressed_bytes
 
-_FLAGS = ("precision", "replicas", "micro_batches", "activation_checkpointing", "offload_optimizer", "fused_loss")
+_FLAGS = (
+    "precision",
+    "replicas",
+    "micro_batches",
+    "activation_checkpointing",
+    "offload_optimizer",
+    "fused_loss",
+    "stream_frozen",
+    "pipeline",
+)
 
 
 class Option:
@@ -36,7 +48,13 @@ class Option:
         self._choices = [precision.choose(request.settings.precision or "fp32", _facts_of(card)) for card in cards]
         parts = parts_by_memory([card.memory for card in cards])
         self._slots = [
-            DeviceSlot(card.is_gpu, AUTOCAST_DTYPES.get(choice.precision), part)
+            DeviceSlot(
+                card.is_gpu,
+                AUTOCAST_DTYPES.get(choice.precision),
+                part,
+                int((card.memory - DRIVER_BYTES) / (1 + ALLOCATOR_WASTE)) if card.is_gpu else card.memory,
+                rates_of(card, choice.precision, 1).flops if len({each.name for each in cards}) > 1 else 1.0,
+            )
             for card, choice, part in zip(cards, self._choices, parts, strict=True)
         ]
         precisions = [choice.precision for choice in self._choices]
@@ -48,7 +66,7 @@ class Option:
         candidates = dict(self._candidates(asked))
         fitting = [name for name, peaks in candidates.items() if self._fullness(peaks) <= 1]
         strategy = fitting[0] if fitting else min(candidates, key=lambda name: self._fullness(candidates[name]))
-        peaks, remedy = candidates[strategy], None if fitting else self._remedy()
+        peaks, remedy = candidates[strategy], None if fitting else self.remedy()
         return {
             "hardware": self._hardware.spec,
             "fits": bool(fitting),
@@ -65,7 +83,7 @@ class Option:
         }
 
     def _candidates(self, settings: Settings) -> Iterator[tuple[str, list[Peak]]]:
-        names = simplest_first([card.device for card in self._cards], settings, self._link is not None)
+        names = simplest_first([card.device or card.kind for card in self._cards], settings, self._link is not None)
         for name in [settings.strategy] if settings.strategy in names else names:
             try:
                 yield name, self._footprint.peaks(name, self._slots, settings, "auto" if self._link else "exact")
@@ -77,33 +95,48 @@ class Option:
     def _fullness(self, peaks: list[Peak]) -> float:
         return max((peak.total + _allowance(peak)) / card.memory for card, peak in zip(self._cards, peaks, strict=True))
 
-    def _remedy(self) -> dict[str, Any] | None:
+    def remedy(self, may_stream: bool = True) -> dict[str, Any] | None:
         """The fewest memory savers that make it fit."""
         asked, batch = self._request.settings, self._footprint.batch
-        counts = [count for count in (1, *(2**n for n in range(1, 20))) if count < 2 * batch]
-        offloads = [False, True] if all(card.is_gpu for card in self._cards) else [False]
-        for offload, recompute, count in itertools.product(offloads, (False, True), counts):
-            settings = dataclasses.replace(
-                asked,
-                offload_optimizer=offload or asked.offload_optimizer,
-                activation_checkpointing=recompute or asked.activation_checkpointing,
-                micro_batches=max(count, asked.micro_batches or 1),
-            )
-            if recompute and not self._fits_without_activations(settings):
+        counts = [
+            max(count, asked.micro_batches or 1) for count in (1, *(2**n for n in range(1, 20))) if count < 2 * batch
+        ]
+        for settings in filter(self._fits_without_activations, self._sets_of_savers(may_stream)):
+            ladder = [dataclasses.replace(settings, micro_batches=count) for count in counts]
+            if self._fitting(ladder[-1]) is None:
                 continue
-            for name, peaks in self._candidates(settings):
-                if self._fullness(peaks) <= 1:
-                    savers = [flag for flag in _flags(settings) if flag not in _flags(asked)]
-                    found = {"savers": savers, "strategy": name, "peak_tensor_bytes": max(p.total for p in peaks)}
-                    return found | self._running(name, settings, may_measure=False)
+            settings = ladder[
+                bisect.bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda rung: bool(self._fitting(rung)))
+            ]
+            name, peaks = self._fitting(settings) or ("", [])
+            savers = [flag for flag in _flags(settings) if flag not in _flags(asked)]
+            found = {"savers": savers, "strategy": name, "peak_tensor_bytes": max(peak.total for peak in peaks)}
+            return found | self._running(name, settings, may_measure=False)
         return None
 
+    def _sets_of_savers(self, may_stream: bool) -> Iterator[Settings]:
+        """From the fastest to the slowest. Where the GPU's memory is the CPU's, two of them save nothing."""
+        asked, is_apart = self._request.settings, all(card.is_gpu and card.kind != "mps" for card in self._cards)
+        names = ["stream_frozen"] * bool(is_apart and may_stream and self._footprint.streamed)
+        names += ["offload_optimizer"] * is_apart
+        # The last two only together, which spares a trace.
+        groups = [*([name] for name in names), ["activation_checkpointing", "fused_loss"]]
+        for wanted in itertools.product((False, True), repeat=len(groups)):
+            changes: dict[str, Any] = {name: True for group in itertools.compress(groups, wanted) for name in group}
+            if not can_generate(self._footprint.workload.model):
+                changes.pop("fused_loss", None)
+            yield dataclasses.replace(asked, **changes)
+
+    def _fitting(self, settings: Settings) -> tuple[str, list[Peak]] | None:
+        return next((pair for pair in self._candidates(settings) if self._fullness(pair[1]) <= 1), None)
+
     def _fits_without_activations(self, settings: Settings) -> bool:
-        """It spares a second trace."""
-        trained = sum(self._footprint.trained.values())
-        state = 0 if settings.offload_optimizer else self._footprint.cost.state * trained
-        need = (sum(self._footprint.sizes.values()) + trained + state) * (settings.replicas or 1)
-        return need < sum(card.memory for card in self._cards)
+        """It spares a trace."""
+        footprint, trained = self._footprint, sum(self._footprint.trained.values())
+        state = 0 if settings.offload_optimizer else footprint.cost.state * trained
+        weights = sum(footprint.sizes.values()) - (sum(footprint.streamed.values()) if settings.stream_frozen else 0)
+        need = (weights + trained + state) * (settings.replicas or 1) * (1 + ALLOCATOR_WASTE)
+        return need < sum(card.memory - DRIVER_BYTES for card in self._cards)
 
     def _describe(self, card: Card, choice: precision.PrecisionChoice, peak: Peak) -> dict[str, Any]:
         kinds = {f"{kind}_bytes": size for kind, size in dataclasses.asdict(peak).items()}
@@ -112,7 +145,7 @@ class Option:
 
     def _running(self, strategy: str, settings: Settings, may_measure: bool) -> dict[str, Any]:
         seconds, is_measured = self._clock.computing(strategy, settings, may_measure)
-        exchange, sync = self._clock.exchanging(strategy, settings), "exact"
+        exchange, sync = self._clock.exchanging(strategy, settings, seconds), "exact"
         expected = None
         if self._link and strategy == "replicate":
             sync, seconds, expected = self._pooled(self._link, settings, may_measure)
@@ -160,6 +193,7 @@ class Option:
         else:
             words = ["potluck launch --cpu" + f" --virtual {count}" * (count > 1)]
         words += [f"--strategy {strategy}"] * (strategy != "replicate")
+        settings = settings if strategy == "split" else dataclasses.replace(settings, pipeline=None)
         flags = _flags(dataclasses.replace(settings, replicas=None) if strategy == "replicate" else settings)
         return " ".join([*words, *flags, "train.py"])
 
@@ -169,7 +203,7 @@ def _flags(settings: Settings) -> list[str]:
     return [
         flag if value is True else f"{flag} {value}"
         for flag, value in values.items()
-        if value is True or value not in (None, 0, 1)
+        if value is True or value not in (None, 0, 1) or (value and flag == "--pipeline")
     ]
 
 
@@ -181,4 +215,4 @@ def _allowance(peak: Peak) -> int:
 def _facts_of(card: Card) -> precision.DeviceFacts:
     if card.device is not None:
         return devices.describe(torch.device(card.device))
-    return precision.DeviceFacts("cuda", card.name, card.capability)
+    return precision.DeviceFacts(card.kind, card.name, card.capability, native_bf16=True, native_fp16=True)

@@ -8,6 +8,10 @@ from potluck.utils.units import as_size, as_time
 
 _KINDS = ("weights", "gradients", "optimizer", "activations", "scratch", "peak_tensor", "allowance", "memory")
 _HEADINGS = ("GiB on", "weights", "gradients", "optimizer", "activations", "scratch", "peak", "allowance", "of")
+_IN_THE_SCRIPT = {
+    "bf16": "PEFT's LoraConfig, and from_pretrained with dtype=torch.bfloat16",
+    "nf4": "PEFT's LoraConfig, and a BitsAndBytesConfig with load_in_4bit, nf4 and double quantisation",
+}
 
 
 def as_text(plan: dict[str, Any]) -> str:
@@ -18,6 +22,11 @@ def as_text(plan: dict[str, Any]) -> str:
         f"{plan['task']}, {shape}, {plan['precision']}, {plan['optimizer']}."
     )
     return "\n\n".join([title, *map(_option, plan["options"]), plan["advice"]])
+
+
+def changes_of(way: dict[str, Any]) -> str:
+    """As `plan` takes them."""
+    return " ".join([*([f"--lora {way['lora']} --dtype {way['dtype']}"] if "lora" in way else []), *way["savers"]])
 
 
 def _option(option: dict[str, Any]) -> str:
@@ -34,15 +43,17 @@ def _option(option: dict[str, Any]) -> str:
     if option["fits"]:
         verdict = f"fits under {option['strategy']}"
         lines += _running(option)
-    elif (remedy := option["would_fit_with"]) is not None:
+    elif (remedy := option["would_fit_with"] or option["would_fit_as"]) is not None:
         verdict = "does not fit as it is"
         peak = as_size(remedy["peak_tensor_bytes"])
         lines += [
-            f"With {' '.join(remedy['savers'])} it fits under {remedy['strategy']}, at {peak}.",
+            f"With {changes_of(remedy)} it fits under {remedy['strategy']}, at {peak}.",
             *_running(remedy),
         ]
+        if "lora" in remedy:
+            lines.append(f"The script sets up the adapters and the weights: {_IN_THE_SCRIPT[remedy['dtype']]}.")
     else:
-        verdict = "does not fit, even with the memory savers"
+        verdict = "does not fit, even with the memory savers, LoRA and 4 bits"
     if len(option["devices"]) > 1 and not option["fits"]:
         verdict += f"; {option['strategy']} comes nearest"
     return "\n  ".join([f"{option['hardware']}: {verdict}.", *lines])

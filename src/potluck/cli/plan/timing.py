@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
@@ -15,8 +14,9 @@ from potluck.config.settings import Settings
 from potluck.hardware import transfer
 from potluck.hardware.autocast import Autocast
 from potluck.hardware.emulation import ProductsInFp32
+from potluck.hardware.speed import flops_of, seconds_of
 from potluck.parallel.footprint.peaks import Footprint
-from potluck.parallel.footprint.trace import Trace, at_batch
+from potluck.parallel.footprint.records import Trace, at_batch
 from potluck.parallel.memory.apply import apply_savers
 from potluck.utils.log import Notes
 
@@ -63,11 +63,11 @@ def rates_of(card: Card, precision: str, threads: int) -> Rates:
         flops = card.tensor * _TENSOR_USE if is_tensor else card.fp32 * _FP32_USE
         return Rates(flops * 1e12, card.bandwidth * _BANDWIDTH_USE * 1e9)
     device = torch.device(card.device)
-    side = 4096 if card.is_gpu else 768
-    square, long = torch.randn(side, side, device=device), torch.ones(1 << 24, device=device)
-    with _on_threads(threads), Autocast(device, precision)():
-        product, passing = (min(_time(work, device) for _ in range(4)) for work in (lambda: square @ square, long.neg_))
-    return Rates(2 * side**3 / product, 2 * long.nbytes / passing)
+    long = torch.ones(1 << 24, device=device)
+    with _on_threads(threads):
+        return Rates(
+            flops_of(device, precision, 0.1), 2 * long.nbytes / min(seconds_of(long.neg_, device) for _ in range(4))
+        )
 
 
 def time_steps(
@@ -95,7 +95,7 @@ def time_steps(
     with _on_threads(threads):
         # The first step makes the optimizer's state.
         while len(timings) <= _MOST_TIMED_STEPS and sum(map(sum, timings[1:])) < _TIMED_SECONDS:
-            timings.append((_time(compute, device), _time(update, device)))
+            timings.append((seconds_of(compute, device), seconds_of(update, device)))
     return sorted(timings[1:], key=sum)[(len(timings) - 2) // 2]
 
 
@@ -106,15 +106,6 @@ def _plausible(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor
     values = torch.ones(like.shape, dtype=dtype, device=device)
     bound = math.prod(like.shape[1:]) ** -0.5 if like.numel() else 1.0
     return values.uniform_(-bound, bound) if like.dim() > 1 else values
-
-
-def _time(work: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    started = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - started
 
 
 @contextlib.contextmanager

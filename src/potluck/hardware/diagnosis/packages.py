@@ -143,4 +143,18 @@ def other_frameworks(facts: Facts) -> Iterator[Finding]:
         yield Finding("jax-cpu-only", "warning", "JAX's backend is cpu", cause, "Install the plug-in.", commands)
 
 
-RULES = (torch_state, mismatches, tensorflow, other_frameworks)
+def four_bits(facts: Facts) -> Iterator[Finding]:
+    """Only a warning, since a script that loads no 4-bit weights is not affected."""
+    probed = facts.known.get("bitsandbytes") or {}
+    if not facts.torch_version or facts.torch.get("error"):
+        return
+    if probed.get("failure") == "hang":
+        yield _timed_out("bitsandbytes-hangs", "bitsandbytes", probed)
+    elif error := probed.get("error"):
+        where = f"train a 4-bit layer on {probed['device']}" if "device" in probed else "load"
+        cause = f"bitsandbytes fails to {where}, so QLoRA will fail. It may have no build for this torch or device."
+        commands = (facts.pip("install", "--upgrade", "--force-reinstall", "--no-deps", "bitsandbytes"),)
+        yield Finding("bitsandbytes-broken", "warning", str(error), cause, "Install its latest release.", commands)
+
+
+RULES = (torch_state, mismatches, tensorflow, other_frameworks, four_bits)

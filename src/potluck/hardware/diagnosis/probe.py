@@ -189,6 +189,24 @@ def all_reduce(rank: str, store: str) -> None:
         check("all-reduce", "nccl", on_gpus)
 
 
+def bitsandbytes() -> None:
+    # It would look on the Hub for a faster CPU kernel.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    module = load("bitsandbytes")
+    if module is None:
+        return
+    torch = sys.modules["torch"]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tell(doing="training a 4-bit layer", version=getattr(module, "__version__", None), device=device)
+    layer, x = module.nn.Linear4bit(128, 128, bias=False, quant_type="nf4"), torch.randn(8, 128)
+    weight, placed = layer.weight.data.clone(), x.to(device, copy=True).requires_grad_()
+    (result := layer.to(device)(placed)).sum().backward()
+    for found, expected in ((result, x @ weight.T), (placed.grad, weight.sum(0).expand(8, -1))):
+        # 4 bits are about a tenth off.
+        if not (found.detach().cpu() - expected).norm() < 0.25 * expected.norm():
+            raise ValueError(f"a 4-bit layer gives wrong values on {device}")
+
+
 def tensorflow() -> None:
     module = load("tensorflow")
     if module is not None:

@@ -28,13 +28,20 @@ _CANNOT_RESUME = (
     "an Accelerator's loop cannot go on with other machines. Start again from its last save_state, or write the loop "
     "with potluck.Run, which can."
 )
+_IN_PIECES = (
+    "with micro_batches, the loop's body runs once for each piece of a batch, and each loss counts by its samples. "
+    "Prepare the scheduler, and count a step only if accelerator.sync_gradients."
+)
 
 
 class Accelerator(PrepareMixin):
     """Accelerate's class of that name, with its arguments and its meanings. The command line overrules them."""
 
     _LIBRARY = LibraryProfile(
-        "potluck.accelerate", {"checkpoint_dir": "save_state and load_state"}, follows_speed=False
+        "potluck.accelerate",
+        {"checkpoint_dir": "save_state and load_state"},
+        follows_speed=False,
+        is_batch_per_share=True,
     )
     #: No sample is repeated to fill a last batch, and BatchNorm sees the global one.
     _IS_EXACT = False
@@ -90,6 +97,8 @@ class Accelerator(PrepareMixin):
         self._made_in_no_sync = range(0)
         if not self._IS_EXACT:
             stock.show_the_ranks(cpu)
+            if runtime.pieces.count > 1:
+                runtime.notes.once(_IN_PIECES)
 
     @property
     def sync_gradients(self) -> bool:
@@ -142,15 +151,24 @@ class Accelerator(PrepareMixin):
         if not self._IS_EXACT:
             runtime.say_it_cannot_resume(_CANNOT_RESUME)
         loss = loss / steps if steps > 1 else loss
+        self.gradient_state.has_unused_pieces = self.gradient_state.is_inside_a_batch
         runtime.ddp.backward(loss, self._own_part(), syncs, lambda weighted: weighted.backward(**kwargs))
-        if syncs and self.use_distributed and self._shares_buffers and runtime.reducer.method.is_exact:
+        if (
+            syncs
+            and self.use_distributed
+            and self._shares_buffers
+            and runtime.reducer.method.is_exact
+            and not runtime.whole.is_divided
+        ):
             consistency.copy_from_main([*_stored_buffers(self._models)], runtime.comm)
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
         """Wrap a batch's forward, backward and step. Only every `gradient_accumulation_steps`-th syncs and steps."""
         state = self.gradient_state
-        self.step = 0 if state.sync_with_dataloader and state.end_of_dataloader else self.step + 1
+        share = self._runtime.loop_tracker.share if state.in_dataloader else None
+        if share is None or share.begins_batch:
+            self.step = 0 if state.sync_with_dataloader and state.end_of_dataloader else self.step + 1
         state.sync_gradients = self.step % state.num_steps == 0
         syncs = state.sync_gradients or state.plugin_kwargs["sync_each_batch"]
         with contextlib.nullcontext() if syncs else self.no_sync():
@@ -188,13 +206,16 @@ class Accelerator(PrepareMixin):
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         """Clip the synced gradients of `parameters` to `max_norm`, and return their norm before that."""
+        if self.gradient_state.is_inside_a_batch:
+            return torch.zeros((), device=self.device)
         self.unscale_gradients()
-        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return self._runtime.reducer.strategy.clip_grad_norm(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
         """Clip each value of the synced gradients of `parameters` to within `clip_value` of zero."""
-        self.unscale_gradients()
-        nn.utils.clip_grad_value_(parameters, clip_value)
+        if not self.gradient_state.is_inside_a_batch:
+            self.unscale_gradients()
+            self._runtime.clip_grad_value(parameters, clip_value)
 
     gather = staticmethod(operations.gather)
     pad_across_processes = staticmethod(operations.pad_across_processes)

@@ -52,7 +52,10 @@ def prepare_data_loader(
     """`options` are the other fields of `DataLoaderConfiguration`."""
     existing = process.current().runtime
     runtime = existing if isinstance(existing, IntegrationRuntime) else Accelerator()._runtime
-    if num_processes not in (None, runtime.comm.size) or process_index not in (None, runtime.comm.rank):
+    if num_processes not in (None, runtime.comm.data_parallel_size) or process_index not in (
+        None,
+        runtime.comm.data_parallel_rank,
+    ):
         raise SettingError("prepare_data_loader deals to this run's own ranks. For others, use a DistributedSampler.")
     for name in options.keys() - DataLoaderConfiguration.__dataclass_fields__.keys():
         absent.refuse(name, "prepare_data_loader")

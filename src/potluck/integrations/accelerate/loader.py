@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader
 
+from potluck.data import alignment
 from potluck.data.loader import length_of, read_ahead
 from potluck.data.loader_pass import LoaderPass, LoaderPosition
 from potluck.data.loader_proxy import LoaderProxy
@@ -97,24 +98,34 @@ class AccelerateLoader(LoaderProxy):
         self._seed: int | None = None
         if (runtime.comm.size > 1 or runtime.info.machine) and not self._dispatches:
             self._take_generator()
-        self.rules = self._rules(runtime.comm.size)
+        self.rules = self._rules(runtime.comm.data_parallel_size)
         self._ahead = read_ahead(loader)
         if runtime.info.spans_machines and not (self._is_stream and self._dispatches):
             self._ahead = require_same_data(loader, runtime.context, spans_machines=True)[0]
-        changes: dict[str, Any] = {}
+        self.collate_with(loader.collate_fn)
+
+    def collate_with(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        changes: dict[str, Any] = {"collate_fn": collate}
         if self._is_stream and not self._reads_stream_plainly():
             changes = {"collate_fn": _in_a_list if self.is_ready_made else list, "pin_memory": False}
         self._inner = self._copy_loader(**changes)
 
+    @property
+    def plain(self) -> DataLoader[Any]:
+        return self._plain
+
     def __len__(self) -> int:
-        return max(0, self.rules.count(len(self._plain), self._loader_options.runtime.comm.rank) - self._skipped)
+        return max(
+            0, self.rules.count(len(self._plain), self._loader_options.runtime.comm.data_parallel_rank) - self._skipped
+        )
 
     @property
     def batch_sampler(self) -> Any:  # type: ignore[override]
         comm, plain = self._loader_options.runtime.comm, self._plain.batch_sampler
         if plain is None or self._is_stream:
             return plain
-        return self._source if comm.size == 1 else _OwnBatches(self._source, self.rules, comm.rank)
+        return self._source if comm.size == 1 else _OwnBatches(self._source, self.rules, comm.data_parallel_rank)
 
     @property
     def total_batch_size(self) -> int | None:
@@ -166,8 +177,13 @@ class AccelerateLoader(LoaderProxy):
             while current is not None:
                 (batch, self.share), current = current, next(batches, None)
                 self.end_of_dataloader = self.share.is_last = current is None
+                if runtime.comm.ranks_per_share > 1:
+                    batch = alignment.align(batch, runtime.comm, runtime.device)
                 loop_tracker.advance(loop, self.share)
-                yield transfer.to_device(batch, runtime.device, runtime.notes) if self._moves else batch
+                # Trainer has its own way to micro-batches.
+                is_cut = runtime.pieces.count > 1 and not self._loader_options.is_exact
+                for piece in runtime.pieces.cut(batch, loop) if is_cut else [batch]:
+                    yield transfer.to_device(piece, runtime.device, runtime.notes) if self._moves else piece
                 for hook in on_want:
                     hook(loop)
                 if self.is_for_training and runtime.batches_to_repeat is not None:
@@ -243,7 +259,7 @@ class AccelerateLoader(LoaderProxy):
         self, shares: Iterator[tuple[list[Any], AccelerateShare]]
     ) -> Iterator[tuple[Any, AccelerateShare]]:
         for samples, share in shares:
-            yield self._plain.collate_fn(samples[0] if self.is_ready_made else samples), share
+            yield self._collate(samples[0] if self.is_ready_made else samples), share
 
     def _from_indices(
         self, shares: Iterator[tuple[list[Any], AccelerateShare]]
@@ -261,13 +277,13 @@ class AccelerateLoader(LoaderProxy):
 
     def _shares(self, coming: deque[tuple[float, ...]], skipped: int) -> Iterator[tuple[list[Any], AccelerateShare]]:
         runtime, rules = self._loader_options.runtime, self.rules
-        rank, trains = runtime.comm.rank, self.is_for_training
+        rank, trains = runtime.comm.data_parallel_rank, self.is_for_training
         trains = any(model.training for model in runtime.micro_batches.models) if trains is None else trains
         may_recut = trains and not self.is_ready_made and rules.ending is not LastBatch.UNEVEN
         global_batch: GlobalBatch
         for global_batch in itertools.islice(rules.global_batches(self._batches()), skipped, None):
             proportions = coming.popleft()
-            recuts = rules.ranks != runtime.comm.size or (may_recut and len(set(proportions)) > 1)
+            recuts = rules.ranks != runtime.comm.data_parallel_size or (may_recut and len(set(proportions)) > 1)
             if recuts and self.is_ready_made:
                 raise SettingError("a loader with batch_size=None cannot go on with other ranks. Set batch_size.")
             sizes = cut(len(global_batch.samples), proportions) if recuts else global_batch.sizes

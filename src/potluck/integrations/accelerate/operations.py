@@ -55,7 +55,9 @@ def gather_objects_from_first(items: Any, ranks: int | None) -> Any:
     here = process.current()
     if here.comm.size == 1:
         return items
-    return [item for theirs in here.all_values("gather_object", items)[:ranks] for item in theirs]
+    return [
+        item for theirs in here.comm.one_per_share(here.all_values("gather_object", items))[:ranks] for item in theirs
+    ]
 
 
 def reduce(tensor: _T, reduction: str = "mean", scale: float = 1.0) -> _T:
@@ -97,7 +99,7 @@ def broadcast(tensor: _T, from_process: int = 0) -> _T:
         if any(outline != outlines[0] for outline in outlines):
             raise _mismatch("broadcast", outlines, "Pass the same shape and dtype on each.")
         flat = mine.detach().cpu().contiguous().view(-1)
-        comm.broadcast(flat.view(torch.uint8), from_process).wait()
+        comm.broadcast(flat.view(torch.uint8), from_process * comm.ranks_per_share).wait()
         mine.data.copy_(flat.view(mine.shape))
         return mine
 
@@ -106,7 +108,8 @@ def broadcast(tensor: _T, from_process: int = 0) -> _T:
 
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
     """Fill `object_list` in place with the items of rank `from_process`, and return it."""
-    object_list[:] = process.current().from_rank("broadcast_object_list", object_list, from_process)
+    here = process.current()
+    object_list[:] = here.from_rank("broadcast_object_list", object_list, from_process * here.comm.ranks_per_share)
     return object_list
 
 
@@ -157,7 +160,7 @@ def _combine(name: str, value: _T, to_send: Callable[[Tensor], Any], join: Calla
         raise DistributedOperationException(
             f"{name} got {min(counts)} tensor(s) on one rank and {max(counts)} on another. Pass the same on each."
         )
-    columns = zip(*all_values, strict=True)
+    columns = zip(*comm.one_per_share(all_values), strict=True)
     return tree.map_leaves(lambda leaf: join(leaf, next(columns)), value)  # type: ignore[no-any-return]
 
 

@@ -44,7 +44,9 @@ class PrepareMixin(SavingMixin):
         runtime = loader_options.runtime
         super().__init__(runtime, project, log_with)
         self.dataloader_config = loader_options.configuration
-        self.gradient_state = GradientState(plugin, runtime.resolved.accumulate, loader_options.active)
+        self.gradient_state = GradientState(
+            plugin, runtime.resolved.accumulate, loader_options.active, runtime.loop_tracker
+        )
         self.scaler = self._stateful.scaler = runtime.ddp.scale and Scaler(runtime.ddp.scale)
         self._loader_options = loader_options
         backend = str(getattr(compiler, "value", compiler or "no")).lower()
@@ -54,6 +56,8 @@ class PrepareMixin(SavingMixin):
         self._looks_left = 0
         #: What this rank's next loss counts for, where the loader's share does not say.
         self._part: float | None = None
+        #: Trainer's training loader, for the estimate of a step.
+        self._loaders_seen: list[DataLoader[Any]] = []
 
     @property
     def split_batches(self) -> bool:
@@ -69,7 +73,10 @@ class PrepareMixin(SavingMixin):
             raise SettingError(f"device_placement has {len(device_placement)} entries for {len(args)} objects.")
         # Models first, since an optimizer's state follows its parameters; schedulers last, to find their optimizers.
         pairs = list(zip(args, device_placement or [None] * len(args), strict=True))
-        prepared = [self.prepare_model(item, moves) if isinstance(item, nn.Module) else item for item, moves in pairs]
+        others = [item.plain if isinstance(item, AccelerateLoader) else item for item in (*self._loaders_seen, *args)]
+        prepared = [
+            self._prepare_model(item, moves, others) if isinstance(item, nn.Module) else item for item, moves in pairs
+        ]
         for number, (item, moves) in enumerate(pairs):
             if isinstance(item, DataLoader):
                 prepared[number] = self.prepare_data_loader(item, moves)
@@ -80,9 +87,14 @@ class PrepareMixin(SavingMixin):
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         """The model itself, with no wrapper around it; on this rank's device unless `device_placement` is False."""
+        return self._prepare_model(model, device_placement, self._loaders_seen)
+
+    def _prepare_model(self, model: Any, device_placement: bool | None, others: Sequence[Any]) -> Any:
         plain = uncompiled(model)
         if not any(plain is uncompiled(known) for known in self._models):
-            self._runtime.add_model(model, self.device_placement if device_placement is None else device_placement)
+            self._runtime.add_model(
+                model, self.device_placement if device_placement is None else device_placement, others
+            )
             self._models.append(model)
         return torch.compile(model, backend=self._compiler) if self._compiler and model is plain else model
 
@@ -100,7 +112,7 @@ class PrepareMixin(SavingMixin):
             if known.optimizer is plain:
                 return known
         self._runtime.add_optimizer(plain)
-        gated = GatedOptimizer(plain, self.gradient_state, lambda: self._may_step(plain))
+        gated = GatedOptimizer(plain, self.gradient_state, lambda: self._may_step(plain), self._runtime.whole)
         self._stateful.optimizers.append(gated)
         return gated
 

@@ -15,7 +15,6 @@ from potluck.integrations.accelerate.state import AcceleratorState
 from potluck.integrations.runtime import IntegrationRuntime
 from potluck.training.report.trackers import flatten
 from potluck.utils.errors import SettingError
-from potluck.utils.plain_model import weights_of
 
 _Folder = str | os.PathLike[str]
 
@@ -28,7 +27,7 @@ class SavingMixin(AcceleratorState):
         self.log_with = trackers.chosen(log_with, project.logging_dir)
         self.trackers: list[Any] = []
         self._runtime = runtime
-        self._stateful = saving.Stateful(before_save=OrderedDict(), before_load=OrderedDict())
+        self._stateful = saving.Stateful(runtime.whole, before_save=OrderedDict(), before_load=OrderedDict())
 
     @property
     def project_dir(self) -> _Folder | None:
@@ -46,9 +45,14 @@ class SavingMixin(AcceleratorState):
     def _writes(self) -> bool:
         return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
 
+    @property
+    def _writes_state(self) -> bool:
+        """Only rank 0 gathers a divided model."""
+        return self.is_main_process if self._runtime.whole.is_divided else self._writes
+
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Return the weights of `model`, under the plain model's keys whatever `unwrap` says."""
-        return weights_of(model, copy=False)
+        return self._runtime.whole.weights(model, copy=True)
 
     def save(self, obj: Any, f: _Folder | IO[bytes], safe_serialization: bool = False) -> None:
         """Write `obj` to the file `f`, from one process. With `safe_serialization` the format is safetensors."""
@@ -63,8 +67,11 @@ class SavingMixin(AcceleratorState):
         safe_serialization: bool = True,
     ) -> None:
         """Write the weights of `model` to `save_directory`, in files of up to `max_shard_size`."""
-        if self._writes:
-            files.write_weights(weights_of(model, copy=False), Path(save_directory), max_shard_size, safe_serialization)
+        whole = self._runtime.whole
+        with self._runtime.reducer.strategy.gathering_into(save_directory):
+            weights = whole.weights(model) if self._writes_state or whole.is_divided else {}
+            if self._writes_state:
+                files.write_weights(weights, Path(save_directory), max_shard_size, safe_serialization)
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         """Have `save_state` include `objects`, each of which needs `state_dict` and `load_state_dict`."""
@@ -84,10 +91,13 @@ class SavingMixin(AcceleratorState):
     def save_state(self, output_dir: _Folder | None = None, safe_serialization: bool = True) -> Path:
         """Write everything that was prepared to `output_dir`, or to the project's next checkpoint folder."""
         project = self.project_configuration
-        folder = saving.folder_to_save_in(output_dir, project, self._writes)
-        saving.save(self._stateful, folder, self._runtime.process, self._writes, self.step, safe_serialization)
+        folder = saving.folder_to_save_in(output_dir, project, self._writes_state)
+        with self._runtime.reducer.strategy.gathering_into(folder):
+            saving.save(
+                self._stateful, folder, self._runtime.process, self._writes_state, self.step, safe_serialization
+            )
         project.iteration += 1
-        if self._writes:
+        if self._writes_state:
             saving.drop_the_oldest(project)
         return folder
 

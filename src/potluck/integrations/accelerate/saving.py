@@ -18,8 +18,9 @@ from potluck.integrations.accelerate import files
 from potluck.integrations.accelerate.options import ProjectConfiguration
 from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.process import ProcessContext
+from potluck.integrations.whole_state import WholeState
 from potluck.utils.errors import PotluckError, SettingError
-from potluck.utils.plain_model import load_weights, uncompiled, weights_of
+from potluck.utils.plain_model import load_weights, uncompiled
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
@@ -28,6 +29,7 @@ _NUMBERED = re.compile(r"checkpoint_(\d+)")
 class Stateful:
     """All that a checkpoint holds, each kind in the order in which it was prepared."""
 
+    whole: WholeState
     models: list[nn.Module] = field(default_factory=list)
     optimizers: list[Any] = field(default_factory=list)
     schedulers: list[Any] = field(default_factory=list)
@@ -59,8 +61,10 @@ def folder_to_save_in(given: Any, project: ProjectConfiguration, writes: bool) -
 
 
 def save(items: Stateful, folder: Path, here: ProcessContext, writes: bool, step: int, as_safetensors: bool) -> None:
-    """No collectives: some scripts call it on the main process alone."""
-    weights = [weights_of(model, copy=False) for model in items.models] if writes or items.before_save else []
+    """No collectives unless the model is divided: some scripts call it on the main process alone."""
+    reads = writes or items.whole.is_divided
+    weights = [items.whole.weights(model) for model in items.models] if reads or items.before_save else []
+    states = {name: item.state_dict() for item, name in items.with_files()} if reads else {}
     generators = {"step": step, **_generators(here.device)}
     if not writes:
         for hook in items.before_save.values():
@@ -75,8 +79,8 @@ def save(items: Stateful, folder: Path, here: ProcessContext, writes: bool, step
         for number, state in enumerate(weights):
             name = "model{}.safetensors" if as_safetensors else "pytorch_model{}.bin"
             files.write(state, draft / name.format(_suffix(number)), as_safetensors)
-        for item, name in [*items.with_files(), *([(items.scaler, "scaler.pt")] if items.scaler else [])]:
-            torch.save(item.state_dict(), draft / name)
+        for name, state in (states | ({"scaler.pt": items.scaler.state_dict()} if items.scaler else {})).items():
+            torch.save(state, draft / name)
         torch.save(generators, draft / f"random_states_{here.comm.rank}.pkl")
     for number in range(0 if as_safetensors else len(weights)):
         (folder / f"model{_suffix(number)}.safetensors").unlink(missing_ok=True)
@@ -118,14 +122,18 @@ def _load_from(folder: Path, items: Stateful, here: ProcessContext, strict: bool
         what = f"has no {missing[0]}" if missing else "holds more registered objects than this script has"
         raise PotluckError(f"{folder} {what}. Prepare and register the same objects as the run that saved it.")
     for model, path in zip(models, paths, strict=True):
-        if path.suffix == ".safetensors":
+        if items.whole.is_divided:
+            saved = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _read(path, is_mapped=True)
+            items.whole.load_weights(uncompiled(model), saved, strict)
+        elif path.suffix == ".safetensors":
             safetensors.torch.load_model(uncompiled(model), path, strict=strict)
         elif strict:
             load_weights(model, _read(path))
         else:
             uncompiled(model).load_state_dict(_read(path), strict=False)
     for item, name in items.with_files():
-        item.load_state_dict(_read(folder / name, allows_code=name.endswith(".pkl") and not is_foreign))
+        is_mapped = items.whole.is_divided and name.startswith("optimizer")
+        item.load_state_dict(_read(folder / name, name.endswith(".pkl") and not is_foreign, is_mapped))
     if items.scaler is not None and (folder / "scaler.pt").exists():
         items.scaler.load_state_dict(_read(folder / "scaler.pt"))
     if (own := folder / f"random_states_{here.comm.rank}.pkl").exists():
@@ -138,10 +146,10 @@ def _model_file(folder: Path, number: int) -> Path:
     return plain if plain.exists() and not safe.exists() else safe
 
 
-def _read(path: Path, allows_code: bool = False) -> Any:
+def _read(path: Path, allows_code: bool = False, is_mapped: bool = False) -> Any:
     arrays: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
     with torch.serialization.safe_globals(arrays + [type(np.dtype(kind)) for kind in ("u4", "i8", "f4", "f8")]):
-        return torch.load(path, "cpu", weights_only=not allows_code)
+        return torch.load(path, "cpu", weights_only=not allows_code, mmap=is_mapped)
 
 
 def _is_checkpoint(folder: Path) -> bool:

@@ -33,11 +33,14 @@ class PartialState:
 
     @property
     def num_processes(self) -> int:
-        return process.current().comm.shown_size
+        """Under `split`, the ranks of one replica count as one process, which has one batch."""
+        comm = process.current().comm
+        return comm.shown_size // comm.ranks_per_share
 
     @property
     def process_index(self) -> int:
-        return process.current().comm.shown_rank
+        comm = process.current().comm
+        return comm.shown_rank // comm.ranks_per_share
 
     @property
     def local_process_index(self) -> int:
@@ -45,7 +48,7 @@ class PartialState:
 
     @property
     def is_main_process(self) -> bool:
-        return self.process_index == 0
+        return process.current().comm.shown_rank == 0
 
     @property
     def is_local_main_process(self) -> bool:
@@ -53,11 +56,12 @@ class PartialState:
 
     @property
     def is_last_process(self) -> bool:
-        return self.process_index == self.num_processes - 1
+        comm = process.current().comm
+        return comm.shown_rank == comm.shown_size - 1
 
     @property
     def use_distributed(self) -> bool:
-        return self.num_processes > 1
+        return process.current().comm.shown_size > 1
 
     @property
     def distributed_type(self) -> DistributedType:

@@ -5,20 +5,46 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from potluck.data.loop_tracker import LoopTracker
 from potluck.integrations.accelerate.loader import AccelerateLoader
 from potluck.integrations.accelerate.options import GradientAccumulationPlugin
+from potluck.integrations.whole_state import WholeState
 from potluck.training.loss_scale import LossScale
 
 
 class GradientState:
-    def __init__(self, plugin: GradientAccumulationPlugin, num_steps: int, active: list[AccelerateLoader]) -> None:
+    def __init__(
+        self,
+        plugin: GradientAccumulationPlugin,
+        num_steps: int,
+        active: list[AccelerateLoader],
+        loop_tracker: LoopTracker,
+    ) -> None:
         self.num_steps = num_steps
         self.adjust_scheduler = plugin.adjust_scheduler
         self.sync_with_dataloader = plugin.sync_with_dataloader
         self.plugin_kwargs = {"sync_each_batch": plugin.sync_each_batch}
-        #: This batch ends a step.
-        self.sync_gradients = True
+        #: The batch ends a step, whichever of its micro-batches this is.
+        self.ends_step = True
+        #: Some micro-batches of this batch have had their backward, and no optimizer has stepped since.
+        self.has_unused_pieces = False
         self._active = active
+        self._loop_tracker = loop_tracker
+
+    @property
+    def is_inside_a_batch(self) -> bool:
+        """More of its micro-batches are to come."""
+        loops = self._loop_tracker.open
+        return bool(loops) and loops[-1].share is not None and not loops[-1].share.ends_batch
+
+    @property
+    def sync_gradients(self) -> bool:
+        """This batch ends a step."""
+        return self.ends_step and not self.is_inside_a_batch
+
+    @sync_gradients.setter
+    def sync_gradients(self, value: bool) -> None:
+        self.ends_step = value
 
     @property
     def active_dataloader(self) -> AccelerateLoader | None:
@@ -40,9 +66,12 @@ class GradientState:
 class GatedOptimizer(Optimizer):
     """Steps and zeroes only on a batch that ends a step."""
 
-    def __init__(self, optimizer: Optimizer, gradients: GradientState, may_step: Callable[[], bool]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, gradients: GradientState, may_step: Callable[[], bool], whole: WholeState
+    ) -> None:
         # No `super().__init__`: all state is the wrapped optimizer's.
         vars(self).update(optimizer=optimizer, _gradients=gradients, _may_step=may_step, step_was_skipped=False)
+        vars(self).update(_whole=whole)
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":
@@ -57,21 +86,23 @@ class GatedOptimizer(Optimizer):
         return self.optimizer.__reduce_ex__(protocol)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()  # type: ignore[no-any-return]
+        return self._whole.optimizer_state(self.optimizer)  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict)
+        self._whole.load_optimizer(self.optimizer, state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._gradients.sync_gradients:
+        # A script may call it before its backward or after its step. Neither must drop the earlier micro-batches.
+        if self._gradients.ends_step and not self._gradients.has_unused_pieces:
             self.optimizer.zero_grad(*args, **kwargs)
 
     def step(self, closure: Any = None) -> Any:
         if not self._gradients.sync_gradients:
             return None
+        self._gradients.has_unused_pieces = False
         self.step_was_skipped = not self._may_step()
         if self.step_was_skipped:
             return None

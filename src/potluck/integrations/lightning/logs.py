@@ -29,6 +29,9 @@ class SharedLog:
         by_step = hook in _BY_STEP if by_step is None else by_step
         if not options.get("rank_zero_only") and (not by_step or self._is_monitored(name)):
             options["sync_dist"] = True
+        if share is not None and share.whole is not None:
+            # Lightning would count the whole batch for each of its micro-batches.
+            options.setdefault("batch_size", share.size)
         if share is not None and share.size == 0 and (hook.endswith("_step") or "_batch_" in hook):
             options["batch_size"] = 0
             if getattr(options.get("reduce_fx"), "__name__", options.get("reduce_fx")) == "sum":

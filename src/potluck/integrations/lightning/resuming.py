@@ -37,7 +37,7 @@ class ResumeCallback(pl.Callback):
             self._elastic.regroup_with(members.regrouper, trainer.lightning_module, self._save_for_a_newcomer)
         #: Lightning's counters after the last finished step. They run ahead of the weights within a step.
         self._progress: dict[str, Any] = {}
-        self._is_between_steps = self._stops_here = False
+        self._is_between_steps = self._stops_here = self._has_saved = False
         self._interruption = Interruption(runtime)
         self._listening = contextlib.ExitStack()
         lightning_compat.checkpoint_connector(trainer).resume_start = self._resume_start
@@ -50,6 +50,7 @@ class ResumeCallback(pl.Callback):
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = self._packed_positions()
+        self._has_saved = self._has_saved or not self.is_saving_alone
         if self._is_stopping:
             checkpoint.update(self._progress)
 
@@ -66,6 +67,9 @@ class ResumeCallback(pl.Callback):
         if self._elastic is not None and self._is_between_steps:
             if self._stops_here:
                 self._save_and_stop()
+            if self._has_saved:
+                self._has_saved = False
+                self._elastic.checkpoint_saved()
             self._elastic.leave_if_wanted()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -111,7 +115,10 @@ class ResumeCallback(pl.Callback):
             self._progress = dict(zip(_PROGRESS, values, strict=True))
 
     def _save_alone(self, folder: Path) -> None:
-        torch.save(self._checkpoint(), folder / _FILE)
+        """For a divided model the other ranks call it too, and write nothing."""
+        checkpoint = self._checkpoint()
+        if self._runtime.comm.rank == 0:
+            torch.save(checkpoint, folder / _FILE)
 
     def _save_for_a_newcomer(self, folder: Path) -> None:
         """It gets the weights by another way. Under local sync, each machine's optimizer has a state of its own."""

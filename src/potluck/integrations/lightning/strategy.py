@@ -1,8 +1,9 @@
 """`PotluckStrategy`: Lightning's hooks for devices, backward, steps and collectives."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch.utils.data import DataLoader
 
 from potluck.config import settings
 from potluck.config.process_info import ProcessInfo, find_process_info
+from potluck.integrations import process
 from potluck.integrations.accelerate import operations
-from potluck.integrations.lightning import pl
+from potluck.integrations.lightning import dividing, pl
 from potluck.integrations.lightning.loader import LightningLoader
 from potluck.integrations.lightning.logs import SharedLog, metrics_untouched
 from potluck.integrations.lightning.members import LightningMembers
+from potluck.integrations.lightning.pieces import StepInPieces
 from potluck.integrations.lightning.resuming import ResumeCallback
 from potluck.integrations.runtime import IntegrationRuntime, LibraryProfile
 from potluck.utils.compat import lightning_compat
@@ -42,7 +45,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return operations.reduce(gradient, "sum")[find_process_info().rank]
+        return operations.reduce(gradient, "sum")[process.current().comm.data_parallel_rank]
 
 
 # No ParallelStrategy, which Lightning refuses on a Mac.
@@ -57,6 +60,7 @@ class PotluckStrategy(pl.strategies.Strategy):
     strategy_name = "potluck"
     accelerator: Any
     precision_plugin: Any
+    _pieces: StepInPieces
 
     def __init__(self, *, precision: str | None = None, sync: str | None = None) -> None:
         super().__init__()
@@ -136,6 +140,9 @@ class PotluckStrategy(pl.strategies.Strategy):
                 f"the Trainer's {len(self.parallel_devices)} devices are set aside: this machine runs "
                 f"{self._info.local_size} rank(s). Start the script with potluck launch --devices N or --virtual N."
             )
+        if runtime.pieces.count > 1:
+            self.lightning_module.log = SharedLog(self.lightning_module, runtime)
+        self._pieces = StepInPieces(runtime)
         self._resumer = ResumeCallback(trainer, runtime, self._members)
         lightning_compat.keep_samplers(trainer)
         if self._info.pool_port is not None:
@@ -143,8 +150,30 @@ class PotluckStrategy(pl.strategies.Strategy):
             lightning_compat.stop_polling_for_sigterm(trainer)
 
     def model_to_device(self) -> None:
-        self.lightning_module.to(self.root_device)
-        self._runtime.add_model(self.lightning_module)
+        runtime, module = self._runtime, self.lightning_module
+        if runtime.places_weights:
+            lightning_compat.set_device(module, self.root_device)
+        else:
+            module.to(self.root_device)
+        runtime.add_model(module, others=lightning_compat.given_training_loaders(module.trainer))
+        if runtime.whole.is_divided:
+            dividing.adapt(module, self.precision_plugin, runtime)
+
+    def optimizer_state(self, optimizer: Optimizer) -> Any:
+        if not self._runtime.whole.is_divided:
+            return super().optimizer_state(optimizer)
+        with self._gathering():
+            return self._runtime.whole.optimizer_state(getattr(optimizer, "optimizer", optimizer))
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        if not (self._runtime.whole.is_divided or self._runtime.resolved.main.offload_optimizer):
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            self._runtime.whole.load_optimizer(optimizer, saved)
+
+    def _gathering(self) -> contextlib.AbstractContextManager[None]:
+        return self._runtime.reducer.strategy.gathering_into(self.lightning_module.trainer.default_root_dir)
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
@@ -180,28 +209,31 @@ class PotluckStrategy(pl.strategies.Strategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._members is not None:
             self._members.note_batch(args[1:], kwargs)
-        with self._stepping(), self._members.regrouper.in_a_step() if self._members else contextlib.nullcontext():
-            return super().training_step(*args, **kwargs)
+        plain = super().training_step
+
+        def step(batch: Any) -> Any:
+            return self._step(functools.partial(plain, batch, *args[1:], **kwargs))
+
+        with self._members.regrouper.in_a_step() if self._members else contextlib.nullcontext():
+            if self._runtime.pieces.count == 1:
+                return step(args[0])
+            return self._pieces.run(self.lightning_module, step, args[0])
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping():
-            return super().validation_step(*args, **kwargs)
+        return self._step(functools.partial(super().validation_step, *args, **kwargs))
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping():
-            return super().test_step(*args, **kwargs)
+        return self._step(functools.partial(super().test_step, *args, **kwargs))
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._runtime.autocast():
-            return super().predict_step(*args, **kwargs)
+        return self._step(functools.partial(super().predict_step, *args, **kwargs), has_share=False)
 
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        share = self._runtime.loop_tracker.share
-        is_filler = share is not None and share.size == 0
-        metrics = metrics_untouched(self.lightning_module) if is_filler else contextlib.nullcontext()
-        with metrics, self._runtime.autocast():
-            yield
+    def _step(self, step: Callable[[], Any], has_share: bool = True) -> Any:
+        runtime, module = self._runtime, self.lightning_module
+        share = runtime.loop_tracker.share
+        is_filler = has_share and share is not None and share.size == 0
+        with metrics_untouched(module) if is_filler else contextlib.nullcontext(), runtime.autocast():
+            return dividing.as_forward(module, step) if runtime.reducer.strategy.shards_weights else step()
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Any:
         runtime, plugin, module = self._runtime, self.precision_plugin, self.lightning_module
@@ -214,7 +246,8 @@ class PotluckStrategy(pl.strategies.Strategy):
 
         syncs = not (module.automatic_optimization and lightning_compat.is_accumulating(module.trainer))
         syncs = syncs and not (self._members is not None and self._members.repeats_an_earlier_batch)
-        runtime.ddp.backward(loss, runtime.part_of_the_batch(), syncs, run)
+        if not self._pieces.finish(syncs):
+            runtime.ddp.backward(loss, runtime.part_of_the_batch(), syncs, run)
         return plugin.post_backward(loss, module)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -234,7 +267,10 @@ class PotluckStrategy(pl.strategies.Strategy):
     def lightning_module_state_dict(self) -> Any:
         if self._resumer is None or not self._resumer.is_saving_alone:
             self._runtime.reducer.flush_if_diverged("a checkpoint")
-        return super().lightning_module_state_dict()
+        if not self._runtime.whole.is_divided:
+            return super().lightning_module_state_dict()
+        with self._gathering():
+            return self._runtime.whole.weights(self.lightning_module)
 
     def on_validation_start(self) -> None:
         self._runtime.reducer.flush("the start of validation", complete=False)
@@ -254,7 +290,12 @@ class PotluckStrategy(pl.strategies.Strategy):
         self.on_validation_end()
         if isinstance(getattr(self.lightning_module, "log", None), SharedLog):
             del self.lightning_module.log
-        super().teardown()
+        if self._made is None or not self._made.whole.is_divided:
+            super().teardown()
+            return
+        # Lightning would move the model to the CPU, and a divided one must stay on its devices.
+        for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+            part.teardown()
 
     def barrier(self, name: str | None = None) -> None:
         self._runtime.comm.all_gather_bytes("a barrier")

@@ -4,7 +4,6 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from potluck.config import settings
 from potluck.config.process_info import find_process_info
 from potluck.utils.compat import transformers_compat
 from potluck.utils.log import Notes
@@ -51,6 +50,4 @@ def _obstacle(kind: type, stock: type, arguments: Any) -> str | None:
         return "its arguments ask for batch_rebalance."
     if getattr(arguments, "num_generations", None):
         return "it compares groups of generations, which it finds by counting on equal shares."
-    if (strategy := (settings.read_file() | find_process_info().command_line).get("strategy")) in ("shard", "split"):
-        return f"Potluck cannot {strategy} a Trainer's model."
     return None

@@ -33,6 +33,7 @@ from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.interruption import Interruption
 from potluck.integrations.runtime import LibraryProfile
+from potluck.integrations.transformers import pieces
 from potluck.integrations.transformers.checkpoints import RANKS, STATE, CheckpointingTrainer
 from potluck.integrations.transformers.logs import LateLogs
 from potluck.integrations.transformers.members import TrainerMembers
@@ -56,19 +57,25 @@ class _Accelerator(Accelerator):
         },
         can_be_checked=True,
         is_elastic=True,
+        is_batch_per_share=True,
     )
     _IS_EXACT = True
+    _fraction = 1.0
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"Potluck's Trainer has no accelerator.{name}. Launch with --stock-trainer instead.")
 
     @contextlib.contextmanager
-    def counting_for(self, part: float) -> Iterator[None]:
-        self._part = part
+    def counting_for(self, part: float, fraction: float) -> Iterator[None]:
+        """`fraction` is a micro-batch's part of this rank's loss."""
+        self._part, self._fraction = part * bool(fraction), fraction
         try:
             yield
         finally:
-            self._part = None
+            self._part, self._fraction = None, 1.0
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        super().backward(loss if self._fraction == 1 else loss * self._fraction, **kwargs)
 
 
 class Trainer(CheckpointingTrainer):
@@ -118,7 +125,7 @@ class Trainer(CheckpointingTrainer):
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False
         #: For each batch of the step under way: its share, its part of the loss, and what to divide its sum by.
         self._coming: deque[tuple[Share | None, float, Any]] = deque()
-        self._first_ranks = self._runtime.comm.size
+        self._first_ranks = self._runtime.comm.data_parallel_size
         self._elastic: LibraryElasticCallback | None = None
         self._late_logs = LateLogs(self, self._runtime)
         self._members = TrainerMembers(self, self._runtime) if self._runtime.comm.is_elastic else None
@@ -155,7 +162,7 @@ class Trainer(CheckpointingTrainer):
                 folder = stack.enter_context(
                     broadcast_files(runtime.process, self._to_resume_from(resume_from_checkpoint))
                 )
-                as_given = self._train_batch_size, runtime.comm.size
+                as_given = self._train_batch_size, runtime.comm.data_parallel_size
                 self._train_batch_size, self._first_ranks = self._batch_to_keep or as_given
             stack.enter_context(self._interruption.listening())
             try:
@@ -164,17 +171,49 @@ class Trainer(CheckpointingTrainer):
                 if stopped.code != 128 + signal.SIGINT:
                     raise
                 raise Interrupted(stopped.message) from None
-        if self.args.load_best_model_at_end and runtime.info.spans_machines:
+        if runtime.whole.is_divided:
+            runtime.reducer.strategy.show_trained_weights(self.model)
+        elif self.args.load_best_model_at_end and runtime.info.spans_machines:
             consistency.copy_from_main([*self.model.parameters(), *self.model.buffers()], runtime.comm)
         return output
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if isinstance(dataloader, AccelerateLoader):
             dataloader.is_for_training = True
+            self._choose_strategy(dataloader)
+            self._collate_in_pieces(dataloader)
             dataloader.keep_global_batch_of(self._first_ranks)
         if self._members is not None:
             self._members.train_on(dataloader)
         return super().set_initial_training_values(args, dataloader)
+
+    def _choose_strategy(self, loader: AccelerateLoader) -> None:
+        """Before the steps are counted: under `split`, a replica takes one batch, not one for each of its ranks."""
+        runtime, comm = self._runtime, self._runtime.comm
+        self.accelerator._loaders_seen, before = [loader.plain], comm.data_parallel_size
+        runtime.selector.options_for(self.model, [loader.plain], list(filter(None, [self.optimizer])), None, None)
+        if self._first_ranks == before and not (runtime.has_restarted or self._batch_to_keep):
+            self._first_ranks = comm.data_parallel_size
+
+    def _collate_in_pieces(self, loader: AccelerateLoader) -> None:
+        if (count := self._runtime.pieces.count) == 1:
+            return
+        if isinstance(self, SentenceTrainerMixin) or loader.is_ready_made:
+            why = "its batches come ready made" if loader.is_ready_made else "its losses compare a batch's samples"
+            self._runtime.notes.once(f"micro_batches is set aside under this {type(self).__name__}: {why}.")
+        else:
+            loader.collate_with(pieces.CollateInPieces(loader.plain.collate_fn, count))
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return int(super().get_total_train_batch_size(args)) // self._runtime.comm.ranks_per_share
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Trainer sums them over the ranks."""
+        return int(super().floating_point_ops(inputs) * self._runtime.reducer.strategy.loss_factor)
+
+    def _move_model_to_device(self, *args: Any, **kwargs: Any) -> None:
+        if not self._runtime.places_weights:
+            super()._move_model_to_device(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return skip_first_batches(dataloader, num_batches)
@@ -196,17 +235,17 @@ class Trainer(CheckpointingTrainer):
                 yield batch
 
         batches, count = super().get_batch_samples(noting_shares(), num_batches, device)
-        parts = [1 / runtime.comm.size if share is None else share.part for share in shares]
+        parts = [1 / runtime.comm.data_parallel_size if share is None else share.part for share in shares]
         counts = [count] * len(batches)
-        if count is not None and runtime.comm.size > 1 and runtime.reducer.method.global_gradients:
+        if count is not None and runtime.comm.data_parallel_size > 1 and runtime.reducer.method.global_gradients:
             pairs = zip(batches, parts, strict=True)
             own = [int(self._get_num_items_in_batch([batch], device)) if part else 0 for batch, part in pairs]
-            totals = [sum(column) for column in zip(*runtime.comm.all_gather_json("counting labels", own), strict=True)]
+            table = runtime.comm.one_per_share(runtime.comm.all_gather_json("counting labels", own))
+            totals = [sum(column) for column in zip(*table, strict=True)]
             parts = [mine / max(total, 1) for mine, total in zip(own, totals, strict=True)]
             # Right whether the model divides its sum by this, or ignores it and takes its own mean.
             counts = [sum(totals) * part or 1 for part in parts]
-            exact = torch.float64 if float64.is_supported(device) else torch.float32
-            counts = [upload(torch.tensor(count, dtype=exact), device) for count in counts]
+            counts = [_as_count(count, device) for count in counts]
         self._coming = deque(zip(shares, parts, counts, strict=True))
         return batches, count
 
@@ -227,14 +266,22 @@ class Trainer(CheckpointingTrainer):
             # Trainer draws a step's batches before it trains on the first.
             loop.share = share
         part = runtime.part_of_the_batch() if part is None else part
-        with self.accelerator.counting_for(part), self._counting_own_labels():
-            loss = step(model, inputs, count)
-        # The log shows the ranks' plain mean of this.
-        return loss * (part * runtime.comm.size) if part else torch.zeros_like(loss)
+        accelerator, device, losses = self.accelerator, self.args.device, []
+        count_labels = lambda piece: self._get_num_items_in_batch([piece], device)  # noqa: E731
+        for piece, fraction, is_last in pieces.weighted_pieces(inputs, share, runtime.pieces.count, count_labels):
+            own = count if count is None or fraction in (0, 1) else _as_count(float(count) * fraction, device)
+            syncing = contextlib.nullcontext() if is_last else accelerator.no_sync()
+            with accelerator.counting_for(part, fraction), self._counting_own_labels(), syncing:
+                loss = step(model, piece, own)
+            # The log shows the ranks' plain mean of this.
+            weight = part * fraction * runtime.comm.data_parallel_size
+            losses.append(loss * weight if weight else torch.zeros_like(loss))
+        return functools.reduce(torch.add, losses)
 
-    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        batch_samples = [piece for batch in batch_samples for piece in pieces.pieces_of(batch)]
         with self._counting_own_labels():
-            return super()._get_num_items_in_batch(*args, **kwargs)
+            return super()._get_num_items_in_batch(batch_samples, *args, **kwargs)
 
     @contextlib.contextmanager
     def _counting_own_labels(self) -> Iterator[None]:
@@ -243,6 +290,11 @@ class Trainer(CheckpointingTrainer):
             yield
         finally:
             self.args.average_tokens_across_devices = earlier
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        if self._elastic is not None:
+            self._elastic.checkpoint_saved()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._elastic is not None and self._elastic.had_ended:
@@ -276,6 +328,10 @@ class Trainer(CheckpointingTrainer):
         self._interruption.agree()
         self._stop_if_asked(kwargs.get("trial", args[0] if args else None))
         return super()._finalize_training(*args, **kwargs)
+
+
+def _as_count(count: float, device: torch.device) -> Tensor:
+    return upload(torch.tensor(count, dtype=torch.float64 if float64.is_supported(device) else torch.float32), device)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):

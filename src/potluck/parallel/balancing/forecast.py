@@ -70,7 +70,7 @@ def forecast(load: Traffic, job: JobLength, method: str, step: float, alone: flo
         text += f" over {job.steps:,} steps, with {as_time(extra)} to start and end."
     else:
         text += f". Starting and ending take {as_time(extra)}, so a job of under "
-        text += f"{math.ceil(extra / (alone - step)):,} steps is better run on one machine."
+        text += f"{max(2, math.ceil(extra / (alone - step))):,} steps is better run on one machine."
     if method == "local" and step < load.seconds_for(_THIN_BITS):
         text += (
             " This link carries so little of each step that one machine may reach a better accuracy. "

@@ -26,6 +26,11 @@ class Topology:
     is_pool: bool
     look_alike: bool
     follows_speed: bool
+    #: Each device's part of a split model's memory; and whether the user has set those.
+    model_parts: tuple[float, ...] = ()
+    are_shares_given: bool = False
+    #: The part of its speed at which each device is rehearsed.
+    throttles: tuple[float, ...] = ()
 
     def describe(self, rank: int) -> str:
         return f"rank {rank} ({self.devices[rank]} on {self.names[rank]})"
@@ -38,7 +43,10 @@ def parts_by_memory(capacities: Sequence[int | None]) -> list[float]:
     return [1.0] * len(parts) if max(parts) < 1.2 * min(parts) else parts
 
 
-def gather_topology(info: ProcessInfo, device: torch.device, headroom: Headroom, comm: Communicator) -> Topology:
+def gather_topology(
+    info: ProcessInfo, device: torch.device, headroom: Headroom, comm: Communicator, has_equal_shares: bool = False
+) -> Topology:
+    """`has_equal_shares`: unless the user has set others."""
     mine = [info.machine or socket.gethostname(), name_of(device), info.speed, headroom.capacity, info.local_rank]
     reports = comm.all_gather_json("potluck.Run()'s roll", [*mine, headroom.room(), info.shares])
     names, devices, speeds, capacities, local_ranks, rooms, (shares, *_) = zip(*reports, strict=True)
@@ -47,14 +55,20 @@ def gather_topology(info: ProcessInfo, device: torch.device, headroom: Headroom,
     each_alone = info.pool_port is not None and not is_pool
     starts = [rank for rank, local in enumerate(local_ranks) if rank == 0 or local == 0 or each_alone]
     look_alike = not is_pool and len(set(zip(devices, speeds, strict=True))) == 1
+    parts, is_fixed = tuple(shares or parts_by_memory(capacities)), has_equal_shares and shares is None
     return Topology(
         names=[printable(name, 64) for name in names],
         devices=[printable(name, 64) for name in devices],
         machines=[range(start, end) for start, end in zip(starts, [*starts[1:], comm.size], strict=True)],
-        first_shares=tuple(shares or parts_by_memory(capacities)),
+        first_shares=(1.0,) * comm.size if is_fixed else parts,
         rooms=list(rooms),
         is_pool=is_pool,
         look_alike=look_alike,
         # Timing like cards under NCCL would stall them for nothing.
-        follows_speed=shares is None and comm.size > 1 and not (look_alike and comm.device_group is not None),
+        follows_speed=shares is None
+        and comm.size > 1
+        and not (is_fixed or (look_alike and comm.device_group is not None)),
+        model_parts=parts,
+        are_shares_given=shares is not None,
+        throttles=speeds,
     )

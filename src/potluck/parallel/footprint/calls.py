@@ -36,3 +36,9 @@ def loss_of(model: nn.Module, batch: Any) -> Tensor:
         return first.mean()
     rows = first.flatten(0, -2).float()
     return nn.functional.cross_entropy(rows, torch.zeros(len(rows), dtype=torch.long, device=rows.device))
+
+
+def fuses_its_loss(model: nn.Module) -> bool:
+    """TRL gives a model a `forward` that never holds all the logits."""
+    codes = (getattr(vars(module).get("forward"), "__code__", None) for module in model.modules())
+    return any("fused_lm_head" in code.co_varnames for code in codes if code is not None)

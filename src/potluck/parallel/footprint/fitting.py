@@ -1,5 +1,6 @@
 """The footprint of a model that is being prepared, on the run's own devices: for `auto`, and to balance a split."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from potluck.parallel.balancing.topology import Topology
 from potluck.parallel.footprint import calls
 from potluck.parallel.footprint.optimizers import name_of
 from potluck.parallel.footprint.peaks import DeviceSlot, Footprint, simplest_first
-from potluck.parallel.footprint.trace import Workload
+from potluck.parallel.footprint.workload import Workload
 from potluck.parallel.resolved_settings import ResolvedSettings
 from potluck.parallel.strategies.split.stages import CannotSplitError
 from potluck.utils.units import as_size
@@ -37,23 +38,31 @@ class StrategyFitter:
         dtype: torch.dtype | None,
         resolved: ResolvedSettings,
         topology: Topology,
+        is_batch_per_share: bool = False,
     ) -> None:
-        self._settings = resolved.main
+        self._settings = dataclasses.replace(
+            resolved.main, fused_loss=resolved.main.fused_loss or calls.fuses_its_loss(model)
+        )
         self._sync = resolved.sync
         self._topology = topology
+        facts = zip(topology.devices, resolved.precisions, topology.first_shares, topology.rooms, strict=True)
         self._slots = [
-            DeviceSlot(device != "cpu", AUTOCAST_DTYPES.get(precision), part)
-            for device, precision, part in zip(
-                topology.devices, resolved.precisions, topology.first_shares, strict=True
-            )
+            DeviceSlot(device != "cpu", AUTOCAST_DTYPES.get(precision), part, 0 if topology.are_shares_given else room)
+            for device, precision, part, room in facts
+        ]
+        self._stages = [
+            dataclasses.replace(slot, part=part, speed=speed)
+            for slot, part, speed in zip(self._slots, topology.model_parts, topology.throttles, strict=True)
         ]
         optimizer = name_of(optimizers[0]) if optimizers else "adamw"
         self._caveat = "To count activations too, prepare a loader with a batch_size along with the model."
         self._footprint = Footprint(Workload(model, int, calls.loss_of, dtype), 1, optimizer, has_batch=False)
         try:
             if (found := _first_batch(loaders)) is not None:
-                workload = Workload(model, functools.partial(calls.resized, *found), calls.loss_of, dtype)
+                batch = functools.partial(calls.resized, *found)
+                workload = Workload(model, batch, calls.loss_of, dtype, calls.fuses_its_loss(model))
                 traced = Footprint(workload, found[1], optimizer)
+                traced.is_batch_per_share = is_batch_per_share
                 for slot in self._slots:
                     traced.trace(slot, self._settings)
                 self._footprint, self._caveat = traced, ""
@@ -62,15 +71,17 @@ class StrategyFitter:
             failure = type(error.__cause__ or error).__name__
             self._caveat = f"Activations are not counted: a trial call on fake tensors raised {failure}."
 
-    def activations(self) -> Mapping[str, int]:
-        return self._footprint.activations(self._slots, self._settings)
+    def demands(self) -> tuple[Mapping[str, int], Mapping[str, float]]:
+        return self._footprint.demands(self._stages, self._settings)
 
     def choose(self) -> tuple[str, str]:
         """The simplest strategy that fits, or else the one that comes nearest; and what to tell the user."""
         topology, fullest = self._topology, {}
         for name in simplest_first(topology.devices, self._settings, topology.is_pool):
             try:
-                peaks = self._footprint.peaks(name, self._slots, self._settings, self._sync)
+                peaks = self._footprint.peaks(
+                    name, self._stages if name == "split" else self._slots, self._settings, self._sync
+                )
             except CannotSplitError:
                 continue
             fullest[name] = max((p.total / room, p.total, room) for p, room in zip(peaks, topology.rooms, strict=True))

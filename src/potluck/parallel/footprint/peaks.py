@@ -1,6 +1,7 @@
 """Each device's peak of live tensors under each strategy: a trace, replayed with that strategy's own buffers."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -15,11 +16,18 @@ from potluck.config.sync_methods import DEFAULT_SYNC, SYNC_METHODS, load_sync_me
 from potluck.data.shares import cut
 from potluck.parallel.batchnorm import is_batch_norm
 from potluck.parallel.footprint.optimizers import COSTS
-from potluck.parallel.footprint.trace import TensorLifetime, Trace, Workload, at_batch, trace_step
+from potluck.parallel.footprint.records import TensorLifetime, Trace, at_batch
+from potluck.parallel.footprint.trace import trace_step
+from potluck.parallel.footprint.workload import Workload
+from potluck.parallel.memory import streaming
 from potluck.parallel.strategies.shard_units import shard_units
 from potluck.parallel.strategies.split import stages
 from potluck.parallel.sync.exact import in_buckets
+from potluck.utils.blocks import find_blocks
 from potluck.utils.errors import PotluckError
+
+#: The operations that take as long as moving a byte of memory.
+_FLOPS_A_BYTE_ON_A_CPU, _FLOPS_A_BYTE_ON_A_GPU = 10, 50
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class DeviceSlot:
     half: torch.dtype | None
     #: Its part of the batch; under `split`, of the model.
     part: float = 1.0
+    #: For placing a split model, as in `StageDevice`.
+    room: int = 0
+    speed: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -68,8 +79,24 @@ class Footprint:
         self.sizes = {name: workload.bytes_of(parameter) for name, parameter in parameters.items()}
         self.trained = {name: size for name, size in self.sizes.items() if parameters[name].requires_grad}
         self._buffers = sum(map(workload.bytes_of, workload.model.buffers()))
+        self.blocks = set(find_blocks(workload.model))
         self._has_batch = has_batch
         self._traces: dict[object, Trace] = {}
+        self._placements: dict[object, dict[str, int]] = {}
+        #: `batch` is one share's, as under Hugging Face's Trainer.
+        self.is_batch_per_share = False
+
+    @functools.cached_property
+    def streamed(self) -> dict[str, int]:
+        """The sizes of the weights that `stream_frozen` leaves on the CPU."""
+        ids = streaming.streamed_ids(self.workload.model)
+        return {name: self.sizes[name] for name, p in self.workload.model.named_parameters() if id(p) in ids}
+
+    @functools.cached_property
+    def streamed_blocks(self) -> list[int]:
+        return [
+            sum(map(self.workload.bytes_of, each)) for each in streaming.frozen_by_block(self.workload.model).values()
+        ]
 
     def trace(self, slot: DeviceSlot, settings: Settings) -> Trace:
         if not self._has_batch:
@@ -78,6 +105,7 @@ class Footprint:
             )
         # fp16 and bf16 take the same room.
         half = slot.half and torch.bfloat16
+        settings = self.as_computed(settings)
         key = half, slot.on_gpu, bool(settings.activation_checkpointing), bool(settings.fused_loss)
         if key not in self._traces:
             try:
@@ -91,26 +119,42 @@ class Footprint:
                 ) from error
         return self._traces[key]
 
+    def as_computed(self, settings: Settings) -> Settings:
+        """A streamed block runs again in backward."""
+        is_streamed = settings.stream_frozen and self.streamed
+        return dataclasses.replace(settings, activation_checkpointing=True) if is_streamed else settings
+
     def shares(self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings) -> list[int]:
         """The samples that each device computes in a step."""
+        if self.is_batch_per_share:
+            return [self.batch] * len(slots)
         if strategy != "split":
             return [max(size, 1) for size in cut(self.batch, tuple(slot.part for slot in slots))]
         return [math.ceil(self.batch / (settings.replicas or 1))] * len(slots)
 
-    def activations(self, slots: Sequence[DeviceSlot], settings: Settings) -> dict[str, int]:
-        """What each unit of a split model holds when backward begins."""
-        trace, kept = self.trace(slots[0], settings), defaultdict[str, int](int)
+    def demands(self, slots: Sequence[DeviceSlot], settings: Settings) -> tuple[dict[str, int], dict[str, float]]:
+        """For each unit of a split model: what it holds when backward begins, and the work of its step."""
+        trace, kept, work = self.trace(slots[0], settings), defaultdict[str, int](int), defaultdict[str, float](float)
         samples = math.ceil(self.shares("split", slots, settings)[0] / (settings.micro_batches or 1))
         for life in trace.lives:
             if life.unit is not None and life.born < trace.turn < life.died:
                 kept[life.unit] += at_batch(life.size, samples)
-        return kept
+        rate = _FLOPS_A_BYTE_ON_A_GPU if slots[0].on_gpu else _FLOPS_A_BYTE_ON_A_CPU
+        for operation in trace.operations:
+            if operation.unit is not None:
+                traffic = sum(at_batch(size, samples) for size in operation.traffic)
+                work[operation.unit] += max(at_batch(operation.flops, samples), rate * traffic)
+        return kept, work
 
     def placement(self, slots: Sequence[DeviceSlot], settings: Settings) -> dict[str, int]:
-        width, dtype = len(slots) // (settings.replicas or 1), self.workload.dtype
-        capacities = [min(slot.part for slot in slots[stage::width]) for stage in range(width)]
-        activations = self.activations(slots, settings)
-        return stages.balance(self.workload.model, capacities, activations, dtype.itemsize if dtype else 0)
+        key = tuple(slots), repr(dataclasses.replace(settings, offload_optimizer=None))
+        if key not in self._placements:
+            model, devices = self.workload.model, [stages.StageDevice(s.part, s.room, s.speed) for s in slots]
+            devices = stages.weakest_by_stage(devices, len(slots) // (settings.replicas or 1))
+            streamed = streaming.streamed_ids(model) if settings.stream_frozen else frozenset()
+            demands = self.demands(slots, settings)
+            self._placements[key] = stages.balance(model, devices, *demands, self.workload.dtype, streamed)
+        return self._placements[key]
 
     def crossings(self, slots: Sequence[DeviceSlot], settings: Settings, samples: int) -> list[int]:
         """The bytes that a split model's forward passes from one device to the next, each time."""
@@ -136,7 +180,10 @@ class Footprint:
         return trained, {key for key, p in enumerate(trained) if id(p) in tables and uses[id(p)] == 1}
 
     def peak_alone(self, slot: DeviceSlot, settings: Settings, samples: int) -> Peak:
-        return _Replay(self, self.trace(slot, settings), slot, settings, samples).peak(self._buffers)
+        replay = _Replay(self, self.trace(slot, settings), slot, settings, samples)
+        if settings.stream_frozen:
+            replay.stream()
+        return replay.peak(self._buffers)
 
     def peaks(
         self, strategy: str, slots: Sequence[DeviceSlot], settings: Settings, sync: str = DEFAULT_SYNC
@@ -155,6 +202,8 @@ class Footprint:
                     replay.shard(width)
                 elif len(slots) > 1:
                     replay.keep_for_sync(sync, len(slots))
+                if settings.stream_frozen and strategy != "shard":
+                    replay.stream()
                 known[key] = replay.peak(self._buffers)
             peaks.append(known[key])
         return peaks
@@ -185,6 +234,17 @@ class _Replay:
     def keep_only(self, units: set[str], places: dict[str, int]) -> None:
         self._lives = [life for life in self._lives if life.unit is None or life.unit in units]
         self._weights = {name: size for name, size in self._weights.items() if stages.unit_of(name, places) in units}
+
+    def stream(self) -> None:
+        """One block runs while the next arrives."""
+        self._weights = {name: size for name, size in self._weights.items() if name not in self._footprint.streamed}
+        # After the last block of a forward, only the one that backward starts with is there.
+        blocks = [
+            moment for moment, operation in enumerate(self._operations) if operation.unit in self._footprint.blocks
+        ]
+        largest = max(self._footprint.streamed_blocks, default=0)
+        self._scratch += largest
+        self._scratch[blocks] += largest
 
     def keep_for_sync(self, sync: str, ranks: int) -> None:
         if sync == DEFAULT_SYNC:

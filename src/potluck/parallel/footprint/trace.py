@@ -1,7 +1,4 @@
-"""Runs one training step on fake tensors, and records every tensor's life and every operation's work.
-
-The batch has a prime number of samples, so a size that it divides grows with the batch. One trace serves all batches.
-"""
+"""Runs one training step on fake tensors, and records every tensor's life and every operation's work."""
 
 import contextlib
 import copy
@@ -9,8 +6,7 @@ import dataclasses
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,83 +18,34 @@ from torch.utils.flop_counter import flop_registry
 from potluck.config.settings import Settings
 from potluck.data import randomness
 from potluck.hardware.memory import in_cpu_memory, makes_tensors
+from potluck.parallel.footprint import fused_loss, repeats
+from potluck.parallel.footprint.records import BATCH, Operation, TensorLifetime, Trace
+from potluck.parallel.footprint.workload import Workload
 from potluck.parallel.memory.apply import apply_savers
-from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype, rows_at_a_time
+from potluck.parallel.memory.logits import Logits
+from potluck.parallel.memory.loss import linear_cross_entropy, product_dtype
 from potluck.parallel.strategies.split.stages import parameters_of, partition_model
+from potluck.parallel.strategies.split.trial import attention_without_dropout
 from potluck.utils import tree
 from potluck.utils.compat import torch_compat
 from potluck.utils.compat.torch_compat import FakeTensorMode, TorchDispatchMode
 from potluck.utils.log import Notes
 
-BATCH = 10007
-_FOREVER = 1 << 30
 _IN_FP32_ON_A_GPU = (functional.layer_norm, functional.group_norm, functional.softmax, functional.log_softmax)
-
-
-def at_batch(amount: int, samples: int) -> int:
-    if amount and amount % BATCH == 0:
-        return at_batch(amount // BATCH, samples) * samples
-    return amount
-
-
-@dataclass(slots=True)
-class TensorLifetime:
-    size: int
-    #: In operations.
-    born: int
-    #: The unit of a split model that makes it; None if every rank does.
-    unit: str | None
-    died: int = _FOREVER
-    #: The name of the parameter whose gradient it ends up as.
-    gradient_of: str | None = None
-    #: It is autocast's copy of a weight.
-    is_cast: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Operation:
-    flops: int
-    #: The bytes of each tensor that it reads or writes.
-    traffic: tuple[int, ...]
-    unit: str | None
-
-
-@dataclass(frozen=True)
-class Trace:
-    lives: list[TensorLifetime]
-    operations: list[Operation]
-    #: How many of the operations come before backward.
-    turn: int
-    #: The bytes of each unit's output.
-    outputs: dict[str, int]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A model, and how to get a loss from it."""
-
-    model: nn.Module
-    #: Makes a batch of that many samples, on the current default device.
-    batch: Callable[[int], Any]
-    loss: Callable[[nn.Module, Any], Tensor]
-    #: What the weights will be converted to, if anything.
-    dtype: torch.dtype | None = None
-
-    def dtype_of(self, tensor: Tensor) -> torch.dtype:
-        return self.dtype if self.dtype is not None and tensor.is_floating_point() else tensor.dtype
-
-    def bytes_of(self, tensor: Tensor) -> int:
-        return tensor.numel() * self.dtype_of(tensor).itemsize
-
-    def rebuilt(self, make: Callable[[Tensor], Tensor]) -> nn.Module:
-        """A copy of the model with other tensors. Running the model itself could leave fake ones in its caches."""
-        memo: dict[int, Any] = {id(buffer): make(buffer) for buffer in self.model.buffers()}
-        memo |= {id(p): nn.Parameter(make(p), p.requires_grad) for p in self.model.parameters()}
-        return copy.deepcopy(self.model, memo).train()
 
 
 def trace_step(workload: Workload, half: torch.dtype | None, on_gpu: bool, savers: Settings) -> Trace:
     """`half` is what the step autocasts to."""
+    if (found := repeats.find_repeats(workload.model)) is not None:
+        # The model may count on its number of blocks.
+        with contextlib.suppress(Exception):
+            return repeats.repeated(_trace(workload, half, on_gpu, savers, found), found[0], len(found[1]))
+    return _trace(workload, half, on_gpu, savers, None)
+
+
+def _trace(
+    workload: Workload, half: torch.dtype | None, on_gpu: bool, savers: Settings, shortened: tuple[str, Any] | None
+) -> Trace:
     fake = FakeTensorMode(allow_non_fake_inputs=True)
 
     def make(like: Tensor) -> Tensor:
@@ -106,19 +53,22 @@ def trace_step(workload: Workload, half: torch.dtype | None, on_gpu: bool, saver
             return torch.empty(like.shape, dtype=workload.dtype_of(like), device="cpu")
 
     with in_cpu_memory(), randomness.set_aside(), torch.enable_grad(), _quietly():
-        model = workload.rebuilt(make)
+        model = workload.rebuilt(make, shortened[1][repeats.TRACED :] if shortened else ())
+        if shortened is not None:
+            del model.get_submodule(shortened[0])[repeats.TRACED :]  # type: ignore[operator]
         apply_savers(model, dataclasses.replace(savers, micro_batches=None), False, int, Notes(speaks=False))
         recorder = _Recorder(model)
-        with fake, recorder, _Kernels(on_gpu):
+        with fake, recorder, _Kernels(on_gpu, workload.has_trls_loss):
             batch = workload.batch(BATCH)
             with torch.autocast("cpu", half, enabled=half is not None):
                 loss = workload.loss(model, batch)
             turn = len(recorder.operations)
-            loss.backward()
+            # By its edge, since a call with a tensor would leave the kernels' mode, which a recomputation needs.
+            torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
         for name, parameter in model.named_parameters():
             if parameter.grad is not None and (life := recorder.life_of(parameter.grad)) is not None:
                 life.gradient_of = name
-        return Trace(copy.deepcopy(recorder.lives), recorder.operations, turn, recorder.outputs)
+        return Trace(list(map(copy.copy, recorder.lives)), recorder.operations, turn, recorder.outputs)
 
 
 class _Recorder(TorchDispatchMode):
@@ -201,41 +151,28 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
 class _Kernels(TorchFunctionMode):
     """Fake tensors take the CPU's kernels. This stands in for those whose memory differs much on a GPU."""
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, has_trls_loss: bool) -> None:
         self._on_gpu = on_gpu
+        self._chunk = fused_loss.trls_chunk if has_trls_loss else fused_loss.own_chunk
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is linear_cross_entropy:
-            return _FusedLoss.apply(args[0].to(product_dtype(args[0])), args[1], self._on_gpu)
+            chunk = functools.partial(self._chunk, on_gpu=self._on_gpu)
+            return fused_loss.FusedLossStandIn.apply(args[0].to(product_dtype(args[0])), args[1], chunk)
+        if func is functional.cross_entropy and Logits in types:
+            # So that the fused loss is called with this mode in force.
+            return NotImplemented
         if not self._on_gpu:
             return func(*args, **kwargs)
         if func is functional.scaled_dot_product_attention:
             # A GPU's fused attention can drop out; the CPU's would fall back to holding every score.
-            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, kwargs | {"dropout_p": 0.0})
+            args, kwargs = attention_without_dropout(args, kwargs)
         if func is functional.dropout and kwargs.get("training") and 0 < kwargs.get("p", 0) < 1:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if func in _IN_FP32_ON_A_GPU and torch.is_autocast_enabled("cpu"):
             return func(args[0].float(), *args[1:], **kwargs)
         return func(*args, **kwargs)
-
-
-class _FusedLoss(torch.autograd.Function):
-    """The memory and arithmetic of `linear_cross_entropy`, whose chunks would be too many to trace."""
-
-    @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor, on_gpu: bool) -> Tensor:
-        rows, trains = hidden.reshape(-1, weight.shape[1]), context.needs_input_grad[1]
-        chunk = weight.new_empty(rows_at_a_time(len(weight), on_gpu), len(weight))
-        # As many multiplications as the logits and their two gradients take, with no large result.
-        for _ in range(2 + trains):
-            rows.T[:1].expand(len(weight), -1) @ rows
-        context.save_for_backward(torch.empty_like(hidden), torch.empty_like(weight) if trains else None)
-        return chunk.sum()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if part is None else part * gradient.to(part.dtype) for part in context.saved_tensors), None
 
 
 @contextlib.contextmanager

@@ -20,8 +20,17 @@ _VALUE_BY_VALUE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"
 
 def offload(optimizer: Optimizer, strategy: Callable[[], Strategy]) -> None:
     def step(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if callable(args[0] if args else kwargs.get("closure")):
-            raise PotluckError("optimizer.step(closure) cannot run on the CPU alone. Turn offload_optimizer off.")
+        if callable(closure := args[0] if args else kwargs.get("closure")):
+            # Lightning always passes one. These optimizers call it once, before anything else.
+            if type(optimizer).__name__ not in _VALUE_BY_VALUE:
+                raise PotluckError(
+                    f"{type(optimizer).__name__}.step(closure) cannot run on the CPU alone. Turn offload_optimizer "
+                    f"off, or use one of {', '.join(_VALUE_BY_VALUE)}."
+                )
+            with torch.enable_grad():
+                loss = closure()
+            step(plain)
+            return loss
         if strategy().shards_weights and type(optimizer).__name__ not in _VALUE_BY_VALUE:
             raise PotluckError(
                 f"{type(optimizer).__name__} may need whole weights, and offload_optimizer gives it one shard. "

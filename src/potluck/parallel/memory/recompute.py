@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from potluck.utils import tree
-from potluck.utils.blocks import find_blocks, is_layer_cache
+from potluck.utils.blocks import find_blocks
+from potluck.utils.layer_cache import without_caches
 from potluck.utils.patching import ForwardPatch
 
 
@@ -19,27 +20,28 @@ def recompute_blocks(model: nn.Module) -> bool:
     if not blocks and isinstance(model, nn.Sequential):
         blocks = [child for child in model if isinstance(child, nn.Sequential)]
     for block in blocks:
-        if not _Recomputed.is_on(block):
-            _Recomputed(block)
+        if not Recomputed.is_on(block):
+            Recomputed(block)
     return bool(blocks)
 
 
-class _Recomputed(ForwardPatch):
+class Recomputed(ForwardPatch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or getattr(self.module, "gradient_checkpointing", False) is True:
             return self.__wrapped__(*args, **kwargs)
-        args = tuple(map(_without_cache, args))
-        kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
+        if (call := without_caches(args, kwargs)) is None:
+            return self.__wrapped__(*args, **kwargs)
+        args, kwargs = call
         return checkpoint(
             lambda *_: self.__wrapped__(*args, **kwargs),
             # From these it learns which device's dropout to repeat.
             *(leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)),
             use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), _BuffersKept(self.module)),
+            context_fn=lambda: (contextlib.nullcontext(), BuffersKept(self.module)),
         )
 
 
-class _BuffersKept:
+class BuffersKept:
     """BatchNorm's running statistics must not move twice. A class, since a kept graph enters it again."""
 
     def __init__(self, block: nn.Module) -> None:
@@ -56,8 +58,3 @@ class _BuffersKept:
         for module in self._block.modules():
             if getattr(module, "track_running_stats", False):
                 yield from module.buffers(recurse=False)
-
-
-def _without_cache(value: Any) -> Any:
-    """Hugging Face models fill a cache for generation even in training, and a second run would add to it."""
-    return None if is_layer_cache(value) else value

@@ -1,6 +1,9 @@
 """A strategy places one replica of a model on its devices, and converts between its parts and whole tensors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +30,11 @@ class PrepareOptions:
     placement: Mapping[str, int] | None = None
     #: If not, the script has put the model where it wants it.
     moves: bool = True
-    #: Bytes that each module keeps for backward, by name, without its children's. Only rank 0 calls it.
-    activations: Callable[[], Mapping[str, int]] = dict
+    #: For each module by name, without its children: the bytes that it keeps for backward, and the work of its step.
+    #: Only rank 0 calls it.
+    demands: Callable[[], tuple[Mapping[str, int], Mapping[str, float]]] = lambda: ({}, {})
+    #: The ids of the parameters that stay in the CPU's memory.
+    streamed: frozenset[int] = frozenset()
 
 
 class Strategy:
@@ -55,10 +61,23 @@ class Strategy:
 
     def setup_module(self, model: nn.Module, options: PrepareOptions) -> dict[int, Tensor]:
         """Put the model on the devices. Gives the parameters that were replaced, by the old one's id."""
-        if options.moves:
+        if options.streamed:
+            self.place(model.parameters(), options)
+            placement.move_buffers(model, self.device, options.dtype)
+        elif options.moves:
             placement.move_model(model, self.device, options.dtype)
-        memory.count_as_on_device([*model.parameters(), *model.buffers()])
+        memory.count_as_on_device(t for t in (*model.parameters(), *model.buffers()) if id(t) not in options.streamed)
         return {}
+
+    def place(self, parameters: Iterable[Tensor], options: PrepareOptions) -> None:
+        """Whole parameters that this rank holds."""
+        for parameter in parameters:
+            if id(parameter) in options.streamed:
+                with memory.in_cpu_memory():
+                    placement.move_parameters([parameter], torch.device("cpu"), options.dtype)
+            else:
+                placement.move_parameters([parameter], self.device, options.dtype)
+                memory.count_as_on_device([parameter])
 
     def sync_method(self, context: SyncContext) -> SyncMethod | None:
         """The strategy's own way to finish a step's gradients, if `--sync` does not apply to it."""
@@ -101,16 +120,37 @@ class Strategy:
     def clip_grad_norm(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
+    def reading_parts(self) -> AbstractContextManager[None]:
+        """Inside, a `state_dict` is as this rank has it: all keys and whole shapes, but maybe not all values."""
+        return contextlib.nullcontext()
+
     def raw_state(self, model: nn.Module) -> dict[str, Any]:
-        """The `state_dict` as this rank has it: all keys and whole shapes, but maybe not all values."""
-        return model.state_dict(keep_vars=True)
+        with self.reading_parts():
+            return model.state_dict(keep_vars=True)
 
-    def weights(self, model: nn.Module, copy: bool) -> dict[str, Any]:
+    def weights(self, model: nn.Module, copy: bool, left_out: Container[str] = ()) -> dict[str, Any]:
         """Whole, under the plain model's keys. Unless it is a `copy`, only rank 0's need hold values."""
-        return weights_of(model, copy)
+        return weights_of(model, copy, left_out)
 
-    def load_weights(self, model: nn.Module, weights: dict[str, Any], fetch: Fetch) -> None:
-        load_weights(model, weights)
+    def load_weights(
+        self, model: nn.Module, weights: dict[str, Any], fetch: Fetch, left_out: Container[str] = ()
+    ) -> None:
+        load_weights(model, weights, left_out)
+
+    def gathering_into(self, folder: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Inside, what rank 0 gathers for a save waits on that folder's disk."""
+        return contextlib.nullcontext()
+
+    def show_trained_weights(self, model: nn.Module) -> None:
+        """Collective. Let every rank read them until the next backward, if they are few."""
+
+    def current(self, parameter: Tensor) -> Tensor:
+        """What stands for a parameter that the script took hold of before `prepare`."""
+        return parameter
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether this rank has any of its values."""
+        return True
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """As the plain optimizer's `state_dict`. Only rank 0's need hold values."""

@@ -3,8 +3,10 @@
 Parameters that are not divided, such as those outside any model, stay whole on every rank.
 """
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ from potluck.parallel.sync.exact import in_buckets
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
-from potluck.utils.plain_model import plain_key, plain_state
+from potluck.utils.plain_model import is_among, plain_key, plain_state
+from potluck.utils.spill import Spill
 
 COPY_BEFORE_PREPARE = "For an average of the weights, copy the model before run.prepare, and prepare both."
 PARTIAL_GRADIENT = (
@@ -40,6 +43,7 @@ class ModelParallelStrategy(Strategy):
         )
         #: The ranks that hold the same part in the other replicas.
         self.replica_group = subgroup(comm, [list(range(start, comm.size, width)) for start in range(width)])
+        self._keep: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
     def sync_method(self, context: SyncContext) -> SyncMethod:
         return ModelParallelSync(context, self)
@@ -56,21 +60,22 @@ class ModelParallelStrategy(Strategy):
         """The reverse of `local_part`, on the CPU. Call it on all ranks."""
         raise NotImplementedError
 
+    def gather_on_main(self, like: Tensor, piece: Tensor) -> Tensor:
+        """Likewise, but only rank 0 need get values."""
+        return self.gather_full(like, piece)
+
     def gather_full_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
-
-    def current(self, parameter: Tensor) -> Tensor:
-        """What stands for a parameter that the script took hold of before `prepare`."""
-        return parameter
 
     def used(self, parameter: Tensor) -> bool:
         """Whether this rank's losses reached the parameter since this was last asked."""
         return parameter.grad is not None
 
     def has_copies(self, tensor: Tensor) -> bool:
-        if not self.divides(tensor):
-            return True
-        return self.replica_group.size > 1 and self.local_part(tensor, _shape_of(tensor)) is not None
+        return not self.divides(tensor) or (self.replica_group.size > 1 and self.holds(tensor))
+
+    def holds(self, tensor: Tensor) -> bool:
+        return not self.divides(tensor) or self.local_part(tensor, _shape_of(tensor)) is not None
 
     def part_number(self, tensor: Tensor) -> int:
         return self.model_parallel_group.rank if self.divides(tensor) else 0
@@ -93,20 +98,35 @@ class ModelParallelStrategy(Strategy):
             torch_compat.foreach_mul_([g for _, g in held], float((max_norm / (norm + 1e-6)).clamp(max=1.0)))
         return norm.to(listed[0].dtype if listed else torch.get_default_dtype()).to(self.device)
 
-    def weights(self, model: nn.Module, copy: bool) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def gathering_into(self, folder: str | os.PathLike[str]) -> Iterator[None]:
+        with contextlib.closing(Spill(folder)) as spill, memory.in_cpu_memory():
+            earlier, self._keep = self._keep, spill.keep
+            try:
+                yield
+            finally:
+                self._keep = earlier
+
+    def weights(self, model: nn.Module, copy: bool, left_out: Container[str] = ()) -> dict[str, Any]:
         self.comm.all_gather_bytes("run.state_dict" if copy else "saving a model")
 
         def whole(tensor: Tensor) -> Tensor:
             if not self.divides(tensor):
                 return tensor.detach().to("cpu", copy=True)
-            joined = self.gather_full(tensor, self.local(tensor))
-            return joined if copy or self.comm.rank == 0 else joined.to("meta")
+            if copy:
+                return self.gather_full(tensor, self.local(tensor))
+            joined = self.gather_on_main(tensor, self.local(tensor))
+            return joined.to("meta") if self.comm.rank else self._keep(joined)
 
-        return plain_state(self.raw_state(model), whole)
+        return plain_state(self.raw_state(model), whole, left_out)
 
-    def load_weights(self, model: nn.Module, weights: dict[str, Any], fetch: Fetch) -> None:
+    def load_weights(
+        self, model: nn.Module, weights: dict[str, Any], fetch: Fetch, left_out: Container[str] = ()
+    ) -> None:
         done, extras = set(), {}
         for key, own in self.raw_state(model).items():
+            if is_among(plain_key(key), left_out):
+                continue
             if key.endswith(torch_compat.EXTRA_STATE):
                 extras[key] = fetch(weights[plain_key(key)])
             elif id(own) not in done:
@@ -121,10 +141,9 @@ class ModelParallelStrategy(Strategy):
         packed, states = optimizer.state_dict(), {}
         for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
             state = packed["state"].get(number, {})
-            if (
-                state := self.gather_full_state(parameter, state) if self.divides(parameter) else state
-            ) and not self.comm.rank:
-                states[number] = state
+            state = self.gather_full_state(parameter, state) if self.divides(parameter) else state
+            if state and self.comm.rank == 0:
+                states[number] = {key: self._keep(v) if isinstance(v, Tensor) else v for key, v in state.items()}
         return {**packed, "state": states}
 
     def sum_copies(self, parameters: Sequence[Tensor], gradients: dict[int, Tensor], key: int) -> Tensor:
@@ -174,7 +193,7 @@ class ModelParallelSync(SyncMethod):
         for key, (parameter, is_used) in enumerate(zip(parameters, flags.tolist(), strict=True)):
             gradient, parameter.grad = parameter.grad, None
             is_part = strategy.divides(parameter)
-            if is_used and (not is_part or strategy.local_part(parameter, _shape_of(parameter)) is not None):
+            if is_used and strategy.holds(parameter):
                 is_summed = not is_part or strategy.replica_group.size > 1
                 gradient = torch.zeros_like(parameter) if gradient is None else gradient
                 totals[key] = gradient.to_dense() if is_summed and gradient.is_sparse else gradient

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
@@ -19,7 +19,7 @@ from potluck.parallel.strategies.base import PrepareOptions
 from potluck.parallel.strategies.model_parallel import ModelParallelStrategy
 from potluck.parallel.strategies.recast import recast_in_backward
 from potluck.parallel.strategies.shard_units import shard_units
-from potluck.utils import tree
+from potluck.utils import quantized, tree
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
@@ -58,6 +58,9 @@ class ShardStrategy(ModelParallelStrategy):
         shard_misuse.guard(model, self.notes)
         for module in model.modules():
             module.register_load_state_dict_pre_hook(self._take_own_rows)
+        if hasattr(model, "peft_config"):
+            # PEFT's `generate` goes past the prepared model.
+            register_fsdp_forward_method(model, "generate")
         return replaced
 
     def _take_own_rows(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -82,7 +85,9 @@ class ShardStrategy(ModelParallelStrategy):
                 f"{name or 'the model'} trains weights of several dtypes ({', '.join(sorted(map(str, dtypes)))}), "
                 "which cannot be sharded together. Pass dtype=torch.float32 to run.prepare."
             )
-        for old in olds.values():
+        for key, old in olds.items():
+            if quantized.is_quantized(old):
+                _keep_scales(module.get_submodule(key.rpartition(".")[0]), old)
             old.grad, old.data = None, old.data.contiguous()
         module.register_forward_hook(_without_views)
         # The root too: while it is whole, `model.zero_grad()` and `model.parameters()` would miss its shards.
@@ -242,6 +247,17 @@ class _FsdpCollectives:
             # Not multiplied by zero: the mean of nothing is NaN.
             input_tensor.zero_()
         p2p.reduce_scatter(model_parallel_group, output_tensor, input_tensor.view(model_parallel_group.size, -1))
+
+
+def _keep_scales(layer: nn.Module, weight: Tensor) -> None:
+    """Only a 4-bit weight's packed values are sharded. bitsandbytes finds the scales on the layer."""
+    state = vars(layer)["quant_state"] = vars(weight)["quant_state"]
+    memory.count_as_on_device(quantized.scales_of(weight))
+
+    def add_scales(_: nn.Module, entries: dict[str, Any], prefix: str, __: Any) -> None:
+        entries.update({f"{prefix}weight.{key}": value for key, value in state.as_dict(packed=True).items()})
+
+    layer.register_state_dict_post_hook(add_scales)
 
 
 def _gather_first_outside_inference(module: Any) -> None:

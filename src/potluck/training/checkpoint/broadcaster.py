@@ -2,7 +2,7 @@
 
 In a pool, a model's large tensors wait until the model is prepared. Those that every rank turns out to have, such as
 the frozen base under LoRA, never travel. For a model that may be divided, the optimizer's wait too, and they then
-travel one at a time, so that only rank 0 holds them all.
+travel one at a time, from the mapped file, so that no rank holds them all.
 """
 
 import json
@@ -82,7 +82,7 @@ class StateBroadcaster:
         if id(value) not in self._withheld:
             return value
         with in_cpu_memory():
-            whole = value if self._comm.rank == 0 else torch.empty_like(value, device="cpu")
+            whole = value.clone() if self._comm.rank == 0 else torch.empty_like(value, device="cpu")
             self._comm.broadcast(whole.view(-1).view(torch.uint8)).wait()
         return whole
 

@@ -83,7 +83,8 @@ class Checkpointer:
             mine = random or randomness.capture_rank(self._context.device)
             all_values = [wire.decode(raw) for raw in self._comm.all_gather_bytes(label, wire.encode(mine))]
             progress = self.progress()
-            entries = self._states.state_dict() if self._reducer.strategy.is_model_parallel else None
+            with self._reducer.strategy.gathering_into(folder):
+                entries = self._states.state_dict() if self._reducer.strategy.is_model_parallel else None
             path = self._on_main(
                 label, lambda: self._write(folder, self.snapshot(all_values, progress, entries), keep), NotSavedError
             )
@@ -156,8 +157,10 @@ class Checkpointer:
         def read() -> Any:
             if (found := self._store(folder).read_newest()) is None:
                 return None
-            tensors.update(found[2])
-            return str(found[0]), found[1], self._broadcaster.describe(found[1], tensors)
+            layouts = self._broadcaster.describe(found[1], found[2])
+            # What is kept must not hold on to the file, which is removed later. The rest is read when it is needed.
+            tensors.update({name: mapped if layouts[name][-1] else mapped.clone() for name, mapped in found[2].items()})
+            return str(found[0]), found[1], layouts
 
         # A header exchange first, so that a rank which is here alone is told before any reading.
         self._comm.all_gather_bytes(label)

@@ -17,6 +17,8 @@ from potluck.utils.errors import PotluckError
 from potluck.utils.nested import Containers
 from potluck.utils.tensor_bytes import dtype_name, dtype_named
 
+#: In a model's entry: the checksums of the weights that it leaves out.
+BASE = "base"
 _CONTAINERS = Containers(
     {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset},
     {"counter": Counter, "ordered": OrderedDict, "dict": dict},
@@ -79,6 +81,12 @@ class StateEncoder:
             self._names[address] = name if name not in self.tensors else f"{name}#{len(self.tensors)}"
             self.tensors[self._names[address]] = tensor
         return self._names[address]
+
+
+def leaves_weights_out(outline: Any) -> bool:
+    """For the outline of a run's state."""
+    entries = (entry for name, entry in outline.get("dict", ()) if str(name).startswith("model "))
+    return any(key == BASE for entry in entries for key, _ in entry["dict"])
 
 
 def decode(outline: Any, tensors: Mapping[str, Tensor]) -> Any:

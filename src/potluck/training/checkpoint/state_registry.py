@@ -7,20 +7,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from potluck.config.settings import Settings
-from potluck.hardware.memory import count_as_on_device, in_cpu_memory
-from potluck.parallel.memory.offload import load_on_cpu
+from potluck.hardware.memory import in_cpu_memory
 from potluck.parallel.reducer import GradientReducer
 from potluck.parallel.strategies.base import Strategy
 from potluck.training import step_hooks
+from potluck.training.checkpoint.base_weights import BaseWeights
 from potluck.training.checkpoint.broadcaster import StateBroadcaster
-from potluck.training.checkpoint.encoding import StateEncoder
+from potluck.training.checkpoint.encoding import BASE, StateEncoder
 from potluck.training.checkpoint.hyperparameters import hyperparameters_of, overruled
+from potluck.training.checkpoint.optimizer_state import load_optimizer
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 from potluck.utils.plain_model import plain_state
 
-# These follow the device and the version of torch, not the training.
-_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 _FIX = "Prepare the same objects in the same order, or use another folder."
 
 
@@ -36,6 +35,8 @@ class StateRegistry:
         self.awaits_update = False
         #: How many times they have stepped.
         self.updates = 0
+        #: Some checkpoint of this run lacks frozen weights.
+        self.leaves_weights_out = False
         self._notes = notes
         self._broadcaster = broadcaster
         self._reducer = reducer
@@ -52,6 +53,7 @@ class StateRegistry:
         #: A loaded checkpoint's entries, kept until training begins for objects that are prepared later.
         self._loaded: dict[str, dict[str, Any]] | None = None
         self._source = ""
+        self._bases: dict[nn.Module, BaseWeights] = {}
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -78,12 +80,19 @@ class StateRegistry:
         schedules = any(map(step_hooks.is_scheduler, self._objects.values()))
         return not schedules and any("initial_lr" in optimizer.param_groups[0] for optimizer in self.optimizers)
 
+    def note_base_weights(self, model: nn.Module) -> None:
+        """Before it is placed."""
+        if model not in self._bases:
+            self._bases[model] = BaseWeights(model)
+
     def add(self, item: Any) -> None:
         if not hasattr(item, "state_dict") or any(item is known for known in self._objects.values()):
             return
         kind = _kind_of(item)
         name = f"{kind} {sum(_kind_of(known) == kind for known in self._objects.values())}"
         self._objects[name] = item
+        if kind == "model" and item in self._bases:
+            self._bases[item].on_placed(self._reducer.strategy)
         if kind in ("optimizer", "scheduler"):
             self._hyperparameters[name] = hyperparameters_of(item)
         if isinstance(item, Optimizer):
@@ -106,6 +115,11 @@ class StateRegistry:
     def forget(self) -> None:
         self._objects.clear()
         self._hooked.clear()
+        self._bases.clear()
+
+    def before_backward(self) -> None:
+        for base in self._bases.values():
+            base.keep_thawed(self._reducer.strategy)
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         """For a divided model, call it on all ranks."""
@@ -161,8 +175,11 @@ class StateRegistry:
 
     def _entry(self, name: str) -> dict[str, Any]:
         item, strategy = self._objects[name], self._reducer.strategy
+        base: dict[str, str] = {}
         if isinstance(item, nn.Module):
-            state = strategy.weights(item, copy=False)
+            base = self._bases[item].to_leave_out(strategy, self._hooked) if item in self._bases else {}
+            self.leaves_weights_out |= bool(base)
+            state = strategy.weights(item, copy=False, left_out=base)
         else:
             state = strategy.optimizer_state(item) if isinstance(item, Optimizer) else item.state_dict()
         entry: dict[str, Any] = {
@@ -170,6 +187,8 @@ class StateRegistry:
             "state": state,
             "first_rates": self._first_rates.get(name),
         }
+        if base:
+            entry[BASE] = base
         if name in self._hyperparameters:
             entry["hyperparameters"] = self._hyperparameters[name]
         if isinstance(item, Optimizer) and len(item.param_groups) > len(self._first_rates[name]):
@@ -181,6 +200,10 @@ class StateRegistry:
             if name in entries and (misfit := _misfit(self._objects[name], entries[name], self._reducer.strategy)):
                 kind = _kind_of(self._objects[name])
                 raise PotluckError(f"{self._source} is from another {kind}: {misfit}. {_FIX}")
+            base = entries.get(name, {}).get(BASE)
+            if base and (misfit := self._bases[self._objects[name]].misfit(base, self._reducer.strategy)):
+                raise PotluckError(f"{self._source} is from another base model: {misfit}, or use another folder.")
+            self.leaves_weights_out |= bool(base)
 
     def _apply(self, name: str) -> None:
         assert self._loaded is not None
@@ -192,7 +215,7 @@ class StateRegistry:
         if entry is None:
             self._notes.once(f"{name} ({type(item).__name__}) is not in {self._source}, so it starts anew.")
         elif isinstance(item, nn.Module):
-            self._load_model(item, entry.pop("state"))
+            self._load_model(item, entry.pop("state"), entry.get(BASE, {}))
         elif isinstance(item, Optimizer):
             self._load_optimizer(name, entry["state"])
             if any(saved != own for saved, own in zip(entry["first_rates"], self._first_rates[name], strict=False)):
@@ -204,36 +227,19 @@ class StateRegistry:
         else:
             item.load_state_dict(entry["state"])
 
-    def _load_model(self, model: nn.Module, saved: dict[str, Any]) -> None:
+    def _load_model(self, model: nn.Module, saved: dict[str, Any], base: dict[str, str]) -> None:
         strategy = self._reducer.strategy
         with in_cpu_memory():
             if not strategy.is_model_parallel:
                 saved = self._broadcaster.complete(saved, strategy.weights(model, copy=False))
-            strategy.load_weights(model, saved, self._broadcaster.fetch)
+            strategy.load_weights(model, saved, self._broadcaster.fetch, base)
+            if base:
+                self._bases[model].restore(base, strategy)
 
     def _load_optimizer(self, name: str, saved: dict[str, Any], kept: int = 0) -> None:
-        """As many groups as it has. The first `kept` keep their settings, which the script may have changed."""
-        optimizer, strategy, groups, parameters = self._objects[name], self._reducer.strategy, [], dict[int, Tensor]()
+        optimizer = self._objects[name]
         self._groups_loaded[name] = len(optimizer.param_groups)
-        for number, (group, theirs) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=False)):
-            own = group.keys() - {"params"} if number < kept else group.keys() & _IMPLEMENTATION
-            groups.append({**theirs, **{key: group[key] for key in own}})
-            parameters.update(zip(theirs["params"], group["params"], strict=True))
-        states = {}
-        for number, state in saved["state"].items():
-            if number not in parameters and isinstance(number, int):
-                continue
-            if number in parameters and isinstance(state, dict):
-                whole = {key: self._broadcaster.fetch(part) for key, part in state.items()}
-                with in_cpu_memory():
-                    state = strategy.local_state(parameters[number], whole, self._offloads)
-            if state is not None:
-                states[number] = state
-        if self._offloads:
-            load_on_cpu(optimizer, {**saved, "state": states, "param_groups": groups})
-        else:
-            optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
-            count_as_on_device(strategy.local(part) for state in optimizer.state.values() for part in state.values())
+        load_optimizer(optimizer, saved, self._reducer.strategy, self._offloads, self._broadcaster.fetch, kept)
 
 
 def _kind_of(item: Any) -> str:
@@ -246,7 +252,10 @@ def _misfit(item: Any, entry: dict[str, Any], strategy: Strategy) -> str | None:
     if isinstance(item, nn.Module):
         mine, saved = (
             {key: list(value.shape) if isinstance(value, Tensor) else "a value" for key, value in weights.items()}
-            for weights in (plain_state(strategy.raw_state(item), lambda tensor: tensor), entry["state"])
+            for weights in (
+                plain_state(strategy.raw_state(item), lambda tensor: tensor, entry.get(BASE, ())),
+                entry["state"],
+            )
         )
         for key in mine | saved:
             if mine.get(key) != saved.get(key):

@@ -15,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from potluck.config.checkpoint_files import MANIFEST, STATE, TENSORS
+from potluck.training.checkpoint.encoding import leaves_weights_out
 from potluck.utils import atomic, long_paths
 from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
@@ -68,7 +69,7 @@ class CheckpointStore:
         return final
 
     def read_newest(self) -> tuple[Path, Any, dict[str, Tensor]] | None:
-        """The newest sound checkpoint, its outline and its tensors; None if there never was one."""
+        """The newest sound checkpoint, its outline and its tensors, which are mapped; None if there never was one."""
         is_single = _NAME.fullmatch(self.folder.name) or (self.folder / TENSORS).exists()
         faults: list[str] = []
         for path in [self.folder] if is_single and not self._newest_first() else self._newest_first():
@@ -82,9 +83,7 @@ class CheckpointStore:
                 say(f"{fault} Using {path.name} instead.")
             if _is_marked_nan(path) and (good := self._newest_without_nan()) is not None:
                 say(f"the weights in {path} hold NaN. To go on from {good.name}, remove the later checkpoints.")
-            # Cloned, so that the file is not mapped and can be removed later.
-            tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path / TENSORS).items()}
-            return path, json.loads((path / STATE).read_bytes()), tensors
+            return path, json.loads((path / STATE).read_bytes()), safetensors.torch.load_file(path / TENSORS)
         if faults:
             raise PotluckError(
                 f"{' '.join(faults)} No sound checkpoint is left: restore a copy, or use another folder."
@@ -121,7 +120,9 @@ def _write_files(folder: Path, outline: Any, tensors: Mapping[str, Tensor], has_
     (folder / STATE).write_text(json.dumps(outline), encoding="utf-8")
     shutil.copymode(folder / STATE, folder / TENSORS)
     files = {name: checksum_of(folder / name) for name in (STATE, TENSORS)}
-    manifest = {"format": FORMAT, "sha256": files} | ({"has_nan": True} if has_nan else {})
+    manifest = {"format": 2 if leaves_weights_out(outline) else 1, "sha256": files} | (
+        {"has_nan": True} if has_nan else {}
+    )
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 

@@ -171,13 +171,15 @@ def _sketch(tensor: Tensor) -> Tensor:
     try:
         flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().reshape(-1)
         epsilon = torch.finfo(flat.dtype if flat.is_floating_point() else torch.float32).eps
-        flat = flat.to(torch.float64 if flat.dtype == torch.float64 else torch.float32)
+        # Widened as it is summed, since a small card has no room for a wide copy of an embedding.
+        exact = torch.float64 if flat.dtype == torch.float64 else torch.float32
+        flat = flat if flat.is_floating_point() and flat.itemsize > 1 else flat.to(exact)
         # In two stages, which is several times faster than summing so few columns at once.
         wide, rest = flat.split([len(flat) - len(flat) % (512 * _SUMS), len(flat) % (512 * _SUMS)])
-        rows = wide.view(-1, 512 * _SUMS)
-        sums = rows.sum(0) + nn.functional.pad(rest, (0, 512 * _SUMS - len(rest)))
-        norm = torch.cat([torch.linalg.vector_norm(rows, dim=1), rest]).norm()
-        return torch.cat([sums.view(-1, _SUMS).sum(0), norm[None], flat.new_full((1,), epsilon)])
+        rows, rest = wide.view(-1, 512 * _SUMS), rest.to(exact)
+        sums = rows.sum(0, dtype=exact) + nn.functional.pad(rest, (0, 512 * _SUMS - len(rest)))
+        norm = torch.cat([torch.linalg.vector_norm(rows, dim=1, dtype=exact), rest]).norm()
+        return torch.cat([sums.view(-1, _SUMS).sum(0), norm[None], rest.new_full((1,), epsilon)])
     except (RuntimeError, TypeError):
         # Sparse, quantised or offloaded.
         return torch.zeros(_SUMS + 2, device="cpu")

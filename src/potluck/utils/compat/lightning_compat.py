@@ -40,3 +40,15 @@ def moved_to_the_device(module: Any, batch: Any) -> Any:
     """A training batch, after the hooks that Lightning's loop passes it through."""
     batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
     return module.trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def set_device(module: Any, device: Any) -> None:
+    """What `module.device` says, without moving anything."""
+    for part in module.modules():
+        if "_device" in vars(part) and hasattr(type(part), "device"):
+            part._device = device
+
+
+def given_training_loaders(trainer: Any) -> list[Any]:
+    """Those that were passed to `fit`. A module's own `train_dataloader` must not be called early."""
+    return [trainer.fit_loop._data_source.instance]

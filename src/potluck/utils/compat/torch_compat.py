@@ -60,6 +60,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return tensor._base is not None and (tensor._base is other or tensor._base is other._base)
+
+
 def sparse_indices(tensor: Tensor) -> Tensor:
     """Unlike `indices()`, it does not need a coalesced tensor."""
     return tensor._indices()
@@ -94,6 +98,17 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables themselves: of those before `forward`, and of those after."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -12,7 +12,10 @@ TRAINER_MEMBERS = (
     "_get_num_items_in_batch",
     "_get_output_dir",
     "_load_best_model",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
     "_maybe_log_save_evaluate",
+    "_move_model_to_device",
     "_run_epoch",
     "_save",
     "_save_checkpoint",
@@ -42,6 +45,11 @@ def add_to_total_loss(trainer: Any, loss: float) -> None:
 
 def learning_rate(trainer: Any) -> Any:
     return trainer._get_learning_rate()
+
+
+def was_loaded(parameter: Any) -> bool:
+    """Whether `from_pretrained` has set it. An adapter that came later was not."""
+    return bool(vars(parameter).get("_is_hf_initialized"))
 
 
 def has_model_for(auto_class: Any, config: Any) -> bool:

@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from potluck.hardware.placement import replace_values
+from potluck.hardware.placement import dtype_under, replace_values
 from potluck.parallel.strategies.model_parallel import COPY_BEFORE_PREPARE, PARTIAL_GRADIENT
 from potluck.utils import tree
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 from potluck.utils.placeholder import PlaceholderTensor, is_in_place, name_of, needs_no_values
+from potluck.utils.quantized import change_scales
 from potluck.utils.user_frames import is_users_file
 
 # Optimizers such as Adagrad make their state when they are built.
@@ -31,6 +32,8 @@ class RemoteParameter(nn.Parameter):
 
     whereabouts: str
     notes: Notes
+    #: After training: a copy of its values on the CPU, for the script to read.
+    shown: Tensor | None = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
@@ -43,6 +46,10 @@ class RemoteParameter(nn.Parameter):
             with torch_compat.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         absent = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, RemoteParameter)]
+        if all(leaf.shown is not None for leaf in absent):
+            if func.__name__ != "__set__":
+                return _on_shown_values(func, args, kwargs)
+            args[0].shown = None
         if name in ("detach", "data") or not (torch.is_grad_enabled() and any(leaf.requires_grad for leaf in absent)):
             target = args[0] if args else kwargs.get("tensor")
             if isinstance(target, RemoteParameter) and (is_in_place(name) or func.__name__ == "__set__"):
@@ -75,6 +82,14 @@ class RemoteParameter(nn.Parameter):
         return f"Parameter of shape {list(self.shape)}: {self.whereabouts}"
 
 
+def _on_shown_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A change in place is made on the copy too, so it stays right."""
+    args, kwargs = tree.map_leaves(
+        lambda leaf: leaf.shown if isinstance(leaf, RemoteParameter) else leaf, (args, kwargs)
+    )
+    return function(*args, **kwargs)
+
+
 def _own_entries(arguments: Any) -> list[Any] | None:
     """Those of a foreach operation, without the targets that are elsewhere. None if the others need such a weight."""
     own = [not isinstance(target, RemoteParameter) for target in arguments[0]]
@@ -94,8 +109,8 @@ def _look_at_reader(parameter: RemoteParameter) -> None:
 def make_remote(
     parameter: Tensor, whereabouts: str, device: torch.device, dtype: torch.dtype | None, notes: Notes
 ) -> None:
-    dtype = dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
-    parameter.grad = None
+    dtype, parameter.grad = dtype_under(dtype, parameter), None
+    change_scales(parameter, Tensor.cpu)
     replace_values(parameter, torch.zeros((), dtype=dtype, device=device).expand(parameter.shape))
     if type(parameter) is nn.Parameter:
         parameter.__class__ = RemoteParameter

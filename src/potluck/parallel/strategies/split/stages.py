@@ -1,16 +1,33 @@
 """Cuts a model into units that each run on one device, and gives each unit its device."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from potluck.config.settings import nearest
+from potluck.hardware.placement import dtype_under
 from potluck.utils.blocks import find_blocks, has_weights, is_holder
 from potluck.utils.errors import PotluckError, SettingError
+from potluck.utils.quantized import stored_bytes
 
 _ALTERNATIVE = "Use --strategy shard, or --activation-checkpointing and --micro-batches on one device."
+#: Layers go by speed only up to this part of a device's memory, since a step's temporaries are not counted here.
+_FULLEST_FOR_SPEED = 0.6
+
+
+class StageDevice(NamedTuple):
+    #: Its part of the model's memory.
+    part: float
+    #: Its bytes for tensors; 0 if the user has set the parts.
+    room: int
+    #: In any unit.
+    speed: float
 
 
 class CannotSplitError(PotluckError):
@@ -57,33 +74,70 @@ def parameters_of(unit: nn.Module | Tensor) -> list[Tensor]:
     return [unit] if isinstance(unit, Tensor) else list(unit.parameters())
 
 
+def weakest_by_stage(devices: Sequence[StageDevice], width: int) -> list[StageDevice]:
+    """All replicas are placed alike."""
+    return [StageDevice(*map(min, zip(*devices[stage::width], strict=True))) for stage in range(width)]
+
+
 def balance(
-    model: nn.Module, capacities: Sequence[float], activations: Mapping[str, int], width: int = 0
+    model: nn.Module,
+    devices: Sequence[StageDevice],
+    activations: Mapping[str, int],
+    work: Mapping[str, float],
+    dtype: torch.dtype | None = None,
+    streamed: Container[int] = (),
 ) -> dict[str, int]:
-    """Consecutive units for each device, so that the fullest is as empty as can be. `width`: bytes to a weight."""
+    """Consecutive units for each device: so that the slowest is done soonest, as far as all have room to spare; and
+    else so that the fullest is as empty as can be."""
     cut, blocks = partition_model(model), find_blocks(model)
     if len(blocks) == 1:
         raise CannotSplitError(
             f"{type(model).__name__} cannot be split: all its layers are one shared block, {next(iter(blocks))}, and "
             f"a block lives on one device. {_ALTERNATIVE}"
         )
-    leaders, loads, counted = _leaders(cut), dict[str, float](), set[int]()
+    leaders, counted = _leaders(cut), set[int]()
+    loads, times = dict.fromkeys(leaders.values(), 0.0), dict.fromkeys(leaders.values(), 0.0)
     for name, unit in cut.units.items():
         new = [p for p in parameters_of(unit) if id(p) not in counted]
         counted.update(map(id, new))
-        # A trained weight brings its gradient and Adam's two moments.
-        load = sum(p.numel() * (width or p.itemsize) * (4 if p.requires_grad else 1) for p in new)
-        loads[leaders[name]] = loads.get(leaders[name], 0) + load
-    for name, size in activations.items():
-        if (unit_name := unit_of(name, cut.units)) is not None:
-            loads[leaders[unit_name]] += size
-    if sum(map(bool, loads.values())) < len(capacities):
+        loads[leaders[name]] += sum(1 if id(p) in streamed else _load_of(p, dtype) for p in new)
+    for totals, by_module in ((loads, activations), (times, work or _work_by_weights(cut))):
+        for name, amount in by_module.items():
+            if (unit_name := unit_of(name, cut.units)) is not None:
+                totals[leaders[unit_name]] += amount
+    if sum(map(bool, loads.values())) < len(devices):
         raise CannotSplitError(
-            f"{type(model).__name__} cannot be split over {len(capacities)} devices: it has only {len(loads)} "
+            f"{type(model).__name__} cannot be split over {len(devices)} devices: it has only {len(loads)} "
             f"separate layer(s). {_ALTERNATIVE}"
         )
-    devices = dict(zip(loads, _partition(list(loads.values()), capacities), strict=True))
-    return {name: devices[leaders[name]] for name in cut.units}
+    sizes, seconds = ([0.0, *itertools.accumulate(amounts.values())] for amounts in (loads, times))
+
+    def time_of(start: int, end: int, device: StageDevice) -> float:
+        is_roomy = sizes[end] - sizes[start] <= _FULLEST_FOR_SPEED * device.room
+        return (seconds[end] - seconds[start]) / device.speed if is_roomy else math.inf
+
+    cost, places = _partition(len(loads), devices, time_of)
+    if cost in (0, math.inf):
+        _, places = _partition(
+            len(loads), devices, lambda start, end, device: (sizes[end] - sizes[start]) / device.part
+        )
+    by_leader = dict(zip(loads, places, strict=True))
+    return {name: by_leader[leaders[name]] for name in cut.units}
+
+
+def _load_of(parameter: Tensor, dtype: torch.dtype | None) -> int:
+    """A trained weight brings its gradient and Adam's two moments."""
+    size = stored_bytes(parameter) * dtype_under(dtype, parameter).itemsize // parameter.itemsize
+    return size * (4 if parameter.requires_grad else 1)
+
+
+def _work_by_weights(cut: Partition) -> dict[str, float]:
+    """For a model that cannot be traced. A lookup costs next to nothing, and a byte may hold two weights."""
+    layers = {name: unit for name, unit in cut.units.items() if not isinstance(unit, nn.Embedding)}
+    return {
+        name: sum(p.numel() * (2 if p.dtype == torch.uint8 else 1) for p in parameters_of(unit))
+        for name, unit in layers.items()
+    }
 
 
 def by_hand(model: nn.Module, placement: Mapping[str, int], devices: int) -> tuple[dict[str, int], list[str]]:
@@ -138,20 +192,20 @@ def _leaders(cut: Partition) -> dict[str, str]:
     return leaders
 
 
-def _partition(loads: list[float], capacities: Sequence[float]) -> list[int]:
-    sums = [0.0]
-    for load in loads:
-        sums.append(sums[-1] + load)
+def _partition(
+    count: int, devices: Sequence[StageDevice], cost_of: Callable[[int, int, StageDevice], float]
+) -> tuple[float, list[int]]:
+    """The least that the costliest device can cost, and each unit's device."""
 
     @functools.cache
     def best(start: int, device: int) -> tuple[float, tuple[int, ...]]:
-        """The fullest device's part in use, and where each device's units end."""
-        left = len(capacities) - device - 1
+        """That cost, and where each device's units end."""
+        left = len(devices) - device - 1
         options = []
-        for end in range(start + 1, len(loads) - left + 1) if left else [len(loads)]:
-            fullest, ends = best(end, device + 1) if left else (0.0, ())
-            options.append((max(fullest, (sums[end] - sums[start]) / capacities[device]), (end, *ends)))
+        for end in range(start + 1, count - left + 1) if left else [count]:
+            costliest, ends = best(end, device + 1) if left else (0.0, ())
+            options.append((max(costliest, cost_of(start, end, devices[device])), (end, *ends)))
         return min(options)
 
-    ends = best(0, 0)[1]
-    return [sum(number >= end for end in ends) for number in range(len(loads))]
+    cost, ends = best(0, 0)
+    return cost, [sum(number >= end for end in ends) for number in range(count)]

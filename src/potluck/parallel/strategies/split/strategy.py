@@ -1,8 +1,10 @@
 """Puts a model's units on their devices, and gathers them again for a checkpoint."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,15 +17,29 @@ from potluck.distributed.communicator import Communicator
 from potluck.hardware import memory, placement
 from potluck.parallel.strategies.base import PrepareOptions
 from potluck.parallel.strategies.model_parallel import COPY_BEFORE_PREPARE, ModelParallelStrategy
-from potluck.parallel.strategies.split import stages
-from potluck.parallel.strategies.split.remote_parameter import make_remote
+from potluck.parallel.strategies.split import caches, stages
+from potluck.parallel.strategies.split.crossings import Crossings
+from potluck.parallel.strategies.split.pipeline import Pipeline
+from potluck.parallel.strategies.split.remote_parameter import RemoteParameter, make_remote
 from potluck.parallel.strategies.split.router import Router
 from potluck.utils import wire
-from potluck.utils.blocks import is_layer_cache
 from potluck.utils.compat import torch_compat
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
 from potluck.utils.patching import ForwardPatch
+
+#: Enough for any adapters.
+_MOST_SHOWN_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    #: The dtype that each rank autocasts to.
+    halves: Sequence[torch.dtype | None]
+    #: Pieces of a batch in flight. None leaves it to each batch's size.
+    pieces: int | None
+    has_gpu: bool
+    in_eight_bits: bool
 
 
 class SplitStrategy(ModelParallelStrategy):
@@ -35,21 +51,23 @@ class SplitStrategy(ModelParallelStrategy):
         comm: Communicator,
         device: torch.device,
         replicas: int,
-        capacities: Sequence[float],
-        halves: Sequence[torch.dtype | None],
+        devices: Sequence[stages.StageDevice],
+        options: SplitOptions,
         notes: Notes,
     ) -> None:
-        """`capacities` and `halves`: each rank's memory, and the dtype that it autocasts to."""
+        """`devices` has one entry for each of the run's ranks."""
         super().__init__(comm, device, notes, replicas)
         width = comm.ranks_per_share = self.model_parallel_group.size
         self.data_parallel_group, self.loss_factor = self.replica_group, float(self.model_parallel_group.rank == 0)
-        self._capacities = [min(capacities[stage::width]) for stage in range(width)]
-        self._router = Router(
-            comm, self.model_parallel_group, device, list(halves[comm.data_parallel_rank * width :][:width])
-        )
+        self._stages = stages.weakest_by_stage(devices, width)
+        pipeline = Pipeline(device, width, options.pieces, options.has_gpu)
+        halves = options.halves[comm.data_parallel_rank * width :][:width]
+        self._crossings = Crossings(self.model_parallel_group, device, halves, pipeline, options.in_eight_bits)
+        self._router = Router(comm, self.model_parallel_group, device, pipeline, self._crossings, notes)
         #: Every rank has each buffer, but only its unit's rank keeps it up to date.
         self._buffer_homes = WeakIdKeyDictionary()
         self._is_reading = False
+        self._shown: list[RemoteParameter] = []
         #: For each model so far: its weights' shapes, and their homes.
         self._layouts: list[tuple[list[torch.Size], list[int]]] = []
 
@@ -67,11 +85,12 @@ class SplitStrategy(ModelParallelStrategy):
             home = devices[name]
             for parameter in [p for p in stages.parameters_of(unit) if not self.divides(p)]:
                 if home == self.model_parallel_group.rank:
-                    placement.move_parameters([parameter], self.device, options.dtype)
-                    memory.count_as_on_device([parameter])
+                    self.place([parameter], options)
                 else:
                     make_remote(parameter, f"{name} is on device {home}", self.device, options.dtype, self.notes)
                 self._router.homes[id(parameter)] = home
+                # A later tensor may get its id. Not a weak reference to it, which would forbid swapping its values.
+                vars(parameter)["potluck_home"] = _Forgets(self._router.homes, id(parameter))
             if isinstance(unit, nn.Module):
                 _Routed(unit, self._router, home)
                 unit.register_state_dict_pre_hook(_RefusesStateDict(self))
@@ -89,28 +108,29 @@ class SplitStrategy(ModelParallelStrategy):
             if any(theirs != devices for theirs in self.comm.all_gather_json("run.prepare's placement", devices)):
                 raise PotluckError("the ranks were given different placements. Pass the same one on all of them.")
         else:
-            activations = options.activations() if self.comm.rank == 0 else {}
-            activations = json.loads(self.comm.broadcast_bytes("splitting a model", json.dumps(activations).encode()))
-            devices = stages.balance(
-                model, self._capacities, activations, options.dtype.itemsize if options.dtype else 0
-            )
+            demands = json.dumps(options.demands() if self.comm.rank == 0 else None).encode()
+            activations, work = json.loads(self.comm.broadcast_bytes("splitting a model", demands))
+            devices = stages.balance(model, self._stages, activations, work, options.dtype, options.streamed)
             notes = []
         if not says:
             return devices
         runs = [(device, list(names)) for device, names in itertools.groupby(devices, devices.__getitem__)]
         spans = (f"{' to '.join(dict.fromkeys([names[0], names[-1]]))} on device {device}" for device, names in runs)
-        for note in [*notes, f"split: {'; '.join(spans)}. The devices take turns, so this adds memory, not speed."]:
+        for note in [*notes, f"split: {'; '.join(spans)}."]:
             self.notes.once(note)
         return devices
 
     def backward(self, run_backward: Callable[[], object], contributes: bool) -> None:
-        self._router.gate.is_open = True
+        while self._shown:
+            self._shown.pop().shown = None
+        self._crossings.gate.is_open = True
         try:
             # On one thread, backward takes the crossings in the same order on every rank.
             with torch.autograd.set_multithreading_enabled(False):
                 run_backward()
+            self._crossings.outbox.drain()
         finally:
-            self._router.gate.is_open = False
+            self._crossings.gate.is_open = False
 
     def setup_optimizer(self, optimizer: Optimizer) -> None:
         super().setup_optimizer(optimizer)
@@ -118,12 +138,13 @@ class SplitStrategy(ModelParallelStrategy):
             del optimizer.state[parameter]
         placement.move_state(optimizer)
 
-    def raw_state(self, model: nn.Module) -> dict[str, Any]:
-        self._is_reading = True
+    @contextlib.contextmanager
+    def reading_parts(self) -> Iterator[None]:
+        earlier, self._is_reading = self._is_reading, True
         try:
-            return super().raw_state(model)
+            yield
         finally:
-            self._is_reading = False
+            self._is_reading = earlier
 
     def divides(self, tensor: Tensor) -> bool:
         return self._home_of(tensor) is not None
@@ -142,6 +163,32 @@ class SplitStrategy(ModelParallelStrategy):
         self.model_parallel_group.broadcast(whole.view(-1).view(torch.uint8), home).wait()
         return whole
 
+    def gather_on_main(self, like: Tensor, piece: Tensor) -> Tensor:
+        group, home = self.model_parallel_group, self._home_of(like)
+        if self.comm.data_parallel_rank or group.rank not in (0, home) or home is None:
+            return torch.empty(like.shape, dtype=like.dtype, device="meta")
+        whole = (
+            piece.detach().cpu().contiguous()
+            if group.rank == home
+            else torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        )
+        if home:
+            raw = whole.view(-1).view(torch.uint8)
+            (p2p.send(group, raw, 0) if group.rank else p2p.receive(group, raw, home)).wait()
+        return whole
+
+    def show_trained_weights(self, model: nn.Module) -> None:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad and self.divides(parameter)]
+        if sum(parameter.nbytes for parameter in trained) > _MOST_SHOWN_BYTES:
+            return
+        self.comm.all_gather_bytes("the end of training")
+        with memory.in_cpu_memory():
+            for parameter in trained:
+                whole = self.gather_full(parameter, parameter)
+                if isinstance(parameter, RemoteParameter):
+                    parameter.shown = whole
+                    self._shown.append(parameter)
+
     def gather_full_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         home = self._router.homes[id(parameter)]
         if home == 0 or self.model_parallel_group.rank not in (0, home):
@@ -159,6 +206,20 @@ class SplitStrategy(ModelParallelStrategy):
         return self._buffer_homes.get(tensor) if home is None else home
 
 
+class _Forgets:
+    """It goes with the parameter that holds it."""
+
+    def __init__(self, homes: dict[int, int], key: int) -> None:
+        self._homes = homes
+        self._key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __del__(self) -> None:
+        self._homes.pop(self._key, None)
+
+
 class _Routed(ForwardPatch):
     def __init__(self, module: nn.Module, router: Router, home: int | None) -> None:
         super().__init__(module)
@@ -167,9 +228,10 @@ class _Routed(ForwardPatch):
 
     @torch_compat.disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        router, call = self._router, (self.__wrapped__, args, kwargs, self.module)
         if self._home is None:
-            return self._router.enter("a split model", self._router.operate, self.__wrapped__, args, kwargs)
-        return self._router.enter("a split model", self._router.call, self._home, self.__wrapped__, args, kwargs)
+            return router.enter("a split model", router.operate, *call)
+        return router.enter("a split model", router.call, self._home, *call)
 
 
 class _EntryPoint(ForwardPatch):
@@ -179,11 +241,8 @@ class _EntryPoint(ForwardPatch):
 
     @torch_compat.disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._router.is_entered and any(map(is_layer_cache, (*args, *kwargs.values()))):
-            raise PotluckError(
-                "each device of a split model has only its own layers' cache. Generate with use_cache=False, or "
-                "load run.state_dict(model) into a plain model."
-            )
+        if not self._router.is_entered:
+            caches.refuse_unusable(args, kwargs)
         return self._router.enter("a split model", lambda: self.__wrapped__(*args, **kwargs))
 
 
