@@ -229,6 +229,8 @@ class Preparer(Callback):
         return streamed
 
     def _before_placing(self, model: nn.Module, options: PrepareOptions) -> None:
+        if self._saves:
+            self._states.note_base_weights(model)
         if options.streamed:
             streaming.stream(model, self._context.device)
         is_sharded = self._reducer.strategy.shards_weights

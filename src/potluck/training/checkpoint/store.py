@@ -21,7 +21,8 @@ from potluck.utils.checksum import checksum_of
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import say
 
-FORMAT = 1
+#: Format 2 may leave out frozen weights. A checkpoint that leaves out none is of format 1.
+FORMAT = 2
 _NAME = re.compile(r"(\d{6,})-step\d+")
 _LONGEST_INSIDE = 50
 _SCRAP = ".potluck-scrap-"
