@@ -1,4 +1,7 @@
-"""distilgpt2's validation loss after 100 steps of 16 texts: `TRAIN.csv TEST.csv --seed N`, with a column `text`."""
+"""A language model's validation loss after 100 steps of 16 texts: `TRAIN.csv TEST.csv --seed N [--lora MODEL]`.
+
+The files have a column `text`. Without `--lora`, all of distilgpt2 trains.
+"""
 
 import csv
 import sys
@@ -9,13 +12,18 @@ from torch.utils.data import DataLoader
 
 import potluck
 
-NAME, BATCH, STEPS = "distilbert/distilgpt2", 16, 100
+HAS_LORA, BATCH, STEPS = "--lora" in sys.argv, 16, 100
+NAME = sys.argv[-1] if HAS_LORA else "distilbert/distilgpt2"
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 run = potluck.Run()
 torch.manual_seed(int(sys.argv[4]))
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
 model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+if HAS_LORA:
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, task_type="CAUSAL_LM"))
 
 
 def loader_of(path: str, count: int) -> DataLoader:
@@ -31,7 +39,7 @@ def loss_and_tokens(batch: transformers.BatchEncoding) -> tuple[torch.Tensor, in
     return model(**batch, labels=labels).loss, int(batch.attention_mask[:, 1:].sum())
 
 
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3 if HAS_LORA else 1e-4, fused=True)
 scheduler = transformers.get_linear_schedule_with_warmup(optimizer, STEPS // 10, STEPS)
 train, test = run.prepare(loader_of(sys.argv[1], BATCH * STEPS), loader_of(sys.argv[2], 480))
 run.prepare(model.train(), optimizer, scheduler)

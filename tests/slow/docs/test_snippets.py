@@ -14,7 +14,7 @@ from potluck import cli
 
 SNIPPETS = TESTS / "scenarios" / "snippets.py"
 #: A command with one of these needs a download or more GPUs' worth of processes than it shows. Other tests cover it.
-ONLY_PARSED = ("meta-llama", "finetune_", "--replicas")
+ONLY_PARSED = ("meta-llama", "finetune_", "qlora_", "--replicas")
 
 
 def commands_in(block):

@@ -1,5 +1,6 @@
 import difflib
 import itertools
+import json
 import re
 import runpy
 import sys
@@ -7,6 +8,8 @@ import sys
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
+from scenarios import divided_loops, unchanged_trainers
 from support.processes import EXAMPLES
 
 pytestmark = pytest.mark.versions
@@ -115,3 +118,24 @@ def test_the_ready_mask_changes_no_result(kind):
     ready = finetune_text.with_ready_mask(batch, model.eval())
     assert ready["attention_mask"].dim() == (2 if kind == "gpt2" else 4)
     torch.testing.assert_close(model(**ready).logits, model(**batch).logits, atol=1e-7, rtol=0)
+
+
+@pytest.mark.preloads("transformers")
+def test_qlora_on_chats_resumes_on_two_devices(shell):
+    divided_loops.write_base()
+    tokenizer = unchanged_trainers.tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }} <eos> {% endfor %}"
+    tokenizer.save_pretrained("base")
+    chat = json.dumps({"messages": [{"role": "user", "content": "a b c"}, {"role": "assistant", "content": "d e"}]})
+    (shell.folder / "chats.jsonl").write_bytes(f"{chat}\r\n\r\n{chat}\r\n".encode("utf-8-sig"))
+    script = EXAMPLES / "qlora_chat.py", "chats.jsonl", "--model", "base", "--lr", 0.01, "--batch", 2
+    shell.potluck("launch", "--cpu", "--stream-frozen", *script, "--steps", 2).succeeds()
+    early = load_file("adapters/adapter_model.safetensors")
+    split = "launch", "--cpu", "--virtual", 2, "--strategy", "split"
+    shell.potluck(*split, *script, "--steps", 10, "--resume").succeeds()
+    state = json.loads((shell.folder / "adapters/checkpoint-10/trainer_state.json").read_text())
+    assert state["log_history"][-1]["loss"] < 2
+    late = load_file("adapters/adapter_model.safetensors")
+    assert late.keys() == early.keys() and not any(torch.equal(late[key], early[key]) for key in late)
+    (shell.folder / "chats.jsonl").write_text(f'{chat}\n{{"text": "a"}}')
+    assert "line 2 is no chat" in shell.potluck("launch", "--cpu", *script).fails().err
