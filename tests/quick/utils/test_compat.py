@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support.processes import wait_until
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler
 
@@ -170,6 +171,11 @@ def test_torchs_loaders():
     assert not torch_compat.has_persistent_workers(loader)
 
 
+def gloo_threads():
+    threads = Path("/proc/self/task").iterdir()
+    return [int(path.name) for path in threads if torch_compat.GLOO_THREAD in (path / "comm").read_text()]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface and threads")
 def test_torchs_process_groups(monkeypatch):
     from torch.distributed.tensor import DeviceMesh, DTensor
@@ -183,12 +189,13 @@ def test_torchs_process_groups(monkeypatch):
         assert [len(ranks) for ranks in torch_compat.ranks_of_each_group()] == [1]
         assert isinstance(torch_compat.default_store(), dist.Store)
         assert torch_compat.local_shard(DTensor.from_local(values, DeviceMesh("cpu", [0]))).tolist() == [1, 1]
-        torch_compat.demote_gloo_threads()
         # Earlier builds give the threads no name, and only lose some speed.
-        if sys.platform == "linux" and torch.__version__ >= "2.13":
-            threads = Path("/proc/self/task").iterdir()
-            gloos = [int(path.name) for path in threads if torch_compat.GLOO_THREAD in (path / "comm").read_text()]
-            assert set(map(os.sched_getscheduler, gloos)) == {os.SCHED_BATCH}
+        if has_names := torch.__version__ >= "2.13":
+            # A thread names itself when it first runs, and a group of one rank does not wait for that.
+            wait_until(gloo_threads, seconds=10)
+        torch_compat.demote_gloo_threads()
+        if has_names:
+            assert set(map(os.sched_getscheduler, gloo_threads())) == {os.SCHED_BATCH}
     finally:
         dist.destroy_process_group()
 

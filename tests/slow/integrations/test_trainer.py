@@ -6,6 +6,8 @@ import transformers
 from scenarios import with_trainer
 from support import churn
 
+from potluck.hardware.devices import describe
+
 SCRIPT = with_trainer.__file__
 
 
@@ -23,7 +25,7 @@ def test_virtual_devices_give_one_processs_result(shell):
     assert_like_one_process(with_trainer.even_batches, *ranks, name="unchanged")
     for function in with_trainer.LIKE_ONE_PROCESS:
         assert_like_one_process(function, *ranks)
-    assert ranks[0]["fp16"] == "no"
+    assert ranks[0]["fp16"] == ("bf16" if describe(torch.device("cpu")).native_bf16 else "no")
     notes = [line for line in launched.err.splitlines() if line.startswith("potluck: ") and "shares now" not in line]
     assert len(notes) == 1
     assert "instead of fp16 on the CPU" in notes[0]
