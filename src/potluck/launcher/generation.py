@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any
 
 from potluck.distributed import launcher_client
@@ -14,6 +14,7 @@ from potluck.launcher.job import Job
 from potluck.launcher.members import Member
 from potluck.launcher.supervisor import Supervisor
 from potluck.utils.log import debug
+from potluck.utils.tasks import Tasks
 from potluck.utils.units import name_ranks
 
 _NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in run.epochs(n)` around its loop."
@@ -45,7 +46,7 @@ class Generation:
         self.program = program.describe(job)
         self._job = job
         self._on_report = on_report
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     async def run(self, name: str, snapshot_dir: str, waiting: Callable[[], list[tuple[str, str]]]) -> None:
         """Returns when the host's workers have finished the script. `waiting` lists machines that do not train."""
@@ -81,7 +82,7 @@ class Generation:
         size = max(self.welcome["world_size"], 1 + member.size)
         ranks = range(size - member.size, size)
         self.loading[member] = ranks, Switch(range(1), {member.channel: ranks})
-        self._spawn(self._open_side_line(*self.loading[member]))
+        self._tasks.spawn(self._open_side_line(*self.loading[member]))
         place = {"world_size": size, "shares": None, "generation": 0, "first_world_size": None}
         member.send(start=True, first_rank=ranks.start, welcome=self.welcome, **self._terms_for(member), **place)
 
@@ -117,16 +118,12 @@ class Generation:
         for member, ranks in group.ranks.items():
             member.has_trained = True
             member.send(regroup=True, generation=self.number, group=group.number, first_rank=ranks.start, **group.place)
-        self._spawn(self._assign(group))
+        self._tasks.spawn(self._assign(group))
 
     def suspects(self, culprit: object, reporter: Member | None) -> list[Member]:
         """All ranks fail when two differ, so who reports first says less than the `culprit` that it names."""
         differing = [member for member in self.newcomers if culprit in self.group.ranks[member]]
         return differing or [member for member in self.newcomers if member is reporter] or self.newcomers
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
 
     async def _open_side_line(self, ranks: range, switch: Switch) -> None:
         port = await switch.open()

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from potluck.launcher import pooled
 from potluck.launcher.job import MOST_RANKS
 from potluck.launcher.shared_files import SharedFiles
 from potluck.utils.log import debug
+from potluck.utils.tasks import Tasks
 from potluck.utils.text import printable
 
 MOST_MACHINES = 64
@@ -68,7 +69,7 @@ class Membership:
         self._own_name = own_name
         self._shared_files = shared_files
         self._channels: dict[str, Channel] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         #: Since when this machine could be reached without a break, if it can be now.
         self.reachable_since: Callable[[], float | None] = lambda: None
         #: By channel: the names of machines that are fetching files. And the latest that were turned away, with why.
@@ -94,7 +95,7 @@ class Membership:
         channel = self._channels[key]
         await link.send(control(welcome=True))
         await channel.carry(link)
-        self._spawn(self._end_if_dead(channel, link))
+        self._tasks.spawn(self._end_if_dead(channel, link))
 
     async def refresh_files(self) -> None:
         """Before the host's workers start, so that joiners fetch what those run."""
@@ -144,15 +145,9 @@ class Membership:
             self.members.append(member)
             self._listener.joined(member, printable(f"{greeting.get('system')}, torch {greeting.get('torch')}", 80))
         self._channels[key] = channel
-        task = self._spawn(work)
+        task = self._tasks.spawn(work)
         task.add_done_callback(lambda _: self._channels.pop(key).end("it was closed"))
         task.add_done_callback(lambda _: self.fetching.pop(key, None))
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _serve_files(self, files: SharedFiles, channel: Channel, name: str) -> None:
         if problem := await files.serve(channel):

@@ -6,7 +6,7 @@ import ipaddress
 import secrets
 import socket
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import psutil
@@ -24,6 +24,7 @@ from potluck.distributed.pool.link import Link, LinkLostError, NotTrustedError
 from potluck.distributed.pool.packets import ProtocolError
 from potluck.utils.errors import PotluckError
 from potluck.utils.log import Notes
+from potluck.utils.tasks import Tasks
 
 #: Calls through a relay that have yet to show the invite. A new one pushes out the oldest.
 _MOST_UNPROVEN = 64
@@ -38,7 +39,7 @@ class Acceptor:
         self._context = identity.context()
         self._admit = admit
         self._server: Server | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._unproven: dict[Any, None] = {}
         self._limiter = HandshakeLimiter()
         self._claim = secrets.token_hex(16)
@@ -64,7 +65,7 @@ class Acceptor:
             await asyncio.sleep(0.5)
             dialled = time.monotonic()
         self._haste = max(0.7, 2 * (time.monotonic() - dialled))
-        self._spawn(self._keep_room(room, invite, in_doubt))
+        self._tasks.spawn(self._keep_room(room, invite, in_doubt))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -74,14 +75,8 @@ class Acceptor:
             self._server.close()
             await self._server.wait_closed()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
     async def _keep_room(self, room: ClientConnection, invite: Invite, in_doubt: Callable[[], bool]) -> None:
-        reading = self._spawn(self._take_tickets(room, invite))
+        reading = self._tasks.spawn(self._take_tickets(room, invite))
         opened = time.monotonic()
         while True:
             await asyncio.sleep(TICK_SECONDS)
@@ -96,14 +91,14 @@ class Acceptor:
                     continue
                 room.transport.abort()
                 self.reachable_since = time.monotonic() if self.reachable_since is None else self.reachable_since
-                room, reading, opened = fresh, self._spawn(self._take_tickets(fresh, invite)), time.monotonic()
+                room, reading, opened = fresh, self._tasks.spawn(self._take_tickets(fresh, invite)), time.monotonic()
 
     async def _take_tickets(self, room: ClientConnection, invite: Invite) -> None:
         with contextlib.suppress(ConnectionClosed):
             async with room:
                 async for ticket in room:
                     if isinstance(ticket, str) and ticket.isascii() and ticket.isalnum():
-                        self._unproven[self._spawn(self._answer_by_relay(f"{invite.url}/accept/{ticket}"))] = None
+                        self._unproven[self._tasks.spawn(self._answer_by_relay(f"{invite.url}/accept/{ticket}"))] = None
                         self._unproven = {task: None for task in self._unproven if not task.done()}
                         if len(self._unproven) > _MOST_UNPROVEN:
                             self._unproven.pop(oldest := next(iter(self._unproven)))
