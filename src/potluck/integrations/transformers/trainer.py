@@ -1,8 +1,4 @@
-"""Hugging Face's Trainer with Potluck's accelerator in place of Accelerate's.
-
-A step is that of one process with the joined batch: no sample is repeated to fill the last one, and each rank's loss
-counts for its part of the labels.
-"""
+"""Hugging Face's Trainer with Potluck's accelerator in place of Accelerate's."""
 
 import contextlib
 import functools
@@ -13,31 +9,27 @@ import signal
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import accelerate.state
 import torch
 import transformers
 from torch import Tensor
 
-from potluck.data.shares import Share
 from potluck.distributed.stop_signal import Interrupted, Stopped
-from potluck.hardware import float64
-from potluck.hardware.transfer import upload
 from potluck.integrations.accelerate import absent, stock
-from potluck.integrations.accelerate.accelerator import Accelerator
 from potluck.integrations.accelerate.loader import AccelerateLoader
 from potluck.integrations.accelerate.options import DataLoaderConfiguration, GradientAccumulationPlugin
 from potluck.integrations.accelerate.skipping import skip_first_batches
 from potluck.integrations.elastic import LibraryElasticCallback
 from potluck.integrations.file_broadcast import broadcast_files
 from potluck.integrations.interruption import Interruption
-from potluck.integrations.runtime import LibraryProfile
 from potluck.integrations.transformers import pieces
 from potluck.integrations.transformers.checkpoints import RANKS, STATE, CheckpointingTrainer
 from potluck.integrations.transformers.logs import LateLogs
 from potluck.integrations.transformers.members import TrainerMembers
 from potluck.integrations.transformers.sentences import SentenceTrainerMixin
+from potluck.integrations.transformers.weighting import TrainerAccelerator, WeightingTrainer
 from potluck.parallel import consistency
 from potluck.utils.compat import transformers_compat
 from potluck.utils.errors import PotluckError, SettingError
@@ -46,42 +38,9 @@ from potluck.utils.errors import PotluckError, SettingError
 stock.patch_state(accelerate.state)
 
 
-class _Accelerator(Accelerator):
-    _LIBRARY = LibraryProfile(
-        "potluck.transformers",
-        {
-            "accumulate": "gradient_accumulation_steps in TrainingArguments",
-            "checkpoint_dir": "save_strategy in TrainingArguments, and train(resume_from_checkpoint=True)",
-            "log_to": "report_to in TrainingArguments",
-            "progress": "disable_tqdm in TrainingArguments",
-        },
-        can_be_checked=True,
-        is_elastic=True,
-        is_batch_per_share=True,
-    )
-    _IS_EXACT = True
-    _fraction = 1.0
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"Potluck's Trainer has no accelerator.{name}. Launch with --stock-trainer instead.")
-
-    @contextlib.contextmanager
-    def counting_for(self, part: float, fraction: float) -> Iterator[None]:
-        """`fraction` is a micro-batch's part of this rank's loss."""
-        self._part, self._fraction = part * bool(fraction), fraction
-        try:
-            yield
-        finally:
-            self._part, self._fraction = None, 1.0
-
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        super().backward(loss if self._fraction == 1 else loss * self._fraction, **kwargs)
-
-
-class Trainer(CheckpointingTrainer):
+class Trainer(WeightingTrainer, CheckpointingTrainer):
     """`transformers.Trainer`, with its arguments, hooks and checkpoints."""
 
-    accelerator: _Accelerator
     #: For `potluck check`: another run's batch size for each rank, and its number of ranks.
     _batch_to_keep: tuple[int, int] | None = None
 
@@ -104,7 +63,7 @@ class Trainer(CheckpointingTrainer):
         if args.gradient_accumulation_steps == 1:
             args.gradient_accumulation_steps = accumulation.get("num_steps", 1)
         fields = DataLoaderConfiguration.__dataclass_fields__.keys() & options.keys()
-        self.accelerator = _Accelerator(
+        self.accelerator = TrainerAccelerator(
             mixed_precision=None if args.mixed_precision == "no" else args.mixed_precision,
             cpu=args.device.type == "cpu",
             dataloader_config=DataLoaderConfiguration(
@@ -123,8 +82,7 @@ class Trainer(CheckpointingTrainer):
         gather = self.accelerator.gather_for_metrics
         self.gather_function = functools.partial(gather, use_gather_object=args.eval_use_gather_object)
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False
-        #: For each batch of the step under way: its share, its part of the loss, and what to divide its sum by.
-        self._coming: deque[tuple[Share | None, float, Any]] = deque()
+        self._coming = deque()
         self._first_ranks = self._runtime.comm.data_parallel_size
         self._elastic: LibraryElasticCallback | None = None
         self._late_logs = LateLogs(self, self._runtime)
@@ -226,29 +184,6 @@ class Trainer(CheckpointingTrainer):
         draw = functools.partial(self._draw_step, epoch_iterator, num_batches, device)
         return draw() if self._members is None else self._members.begin_step(draw)
 
-    def _draw_step(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        runtime, shares = self._runtime, []
-
-        def noting_shares() -> Iterator[Any]:
-            for batch in epoch_iterator:
-                shares.append(runtime.loop_tracker.share)
-                yield batch
-
-        batches, count = super().get_batch_samples(noting_shares(), num_batches, device)
-        parts = [1 / runtime.comm.data_parallel_size if share is None else share.part for share in shares]
-        counts = [count] * len(batches)
-        if count is not None and runtime.comm.data_parallel_size > 1 and runtime.reducer.method.global_gradients:
-            pairs = zip(batches, parts, strict=True)
-            own = [int(self._get_num_items_in_batch([batch], device)) if part else 0 for batch, part in pairs]
-            table = runtime.comm.one_per_share(runtime.comm.all_gather_json("counting labels", own))
-            totals = [sum(column) for column in zip(*table, strict=True)]
-            parts = [mine / max(total, 1) for mine, total in zip(own, totals, strict=True)]
-            # Right whether the model divides its sum by this, or ignores it and takes its own mean.
-            counts = [sum(totals) * part or 1 for part in parts]
-            counts = [_as_count(count, device) for count in counts]
-        self._coming = deque(zip(shares, parts, counts, strict=True))
-        return batches, count
-
     def _weighted_step(
         self, step: Callable[..., Tensor], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> Any:
@@ -258,38 +193,6 @@ class Trainer(CheckpointingTrainer):
             if self._members is None
             else self._members.run_batch(once, inputs, num_items_in_batch)
         )
-
-    def _weighted_batch(self, step: Callable[..., Tensor], model: Any, inputs: Any, num_items_in_batch: Any) -> Any:
-        runtime = self._runtime
-        share, part, count = self._coming.popleft() if self._coming else (None, None, num_items_in_batch)
-        if share is not None and (loop := runtime.loop_tracker.latest()) is not None:
-            # Trainer draws a step's batches before it trains on the first.
-            loop.share = share
-        part = runtime.part_of_the_batch() if part is None else part
-        accelerator, device, losses = self.accelerator, self.args.device, []
-        count_labels = lambda piece: self._get_num_items_in_batch([piece], device)  # noqa: E731
-        for piece, fraction, is_last in pieces.weighted_pieces(inputs, share, runtime.pieces.count, count_labels):
-            own = count if count is None or fraction in (0, 1) else _as_count(float(count) * fraction, device)
-            syncing = contextlib.nullcontext() if is_last else accelerator.no_sync()
-            with accelerator.counting_for(part, fraction), self._counting_own_labels(), syncing:
-                loss = step(model, piece, own)
-            # The log shows the ranks' plain mean of this.
-            weight = part * fraction * runtime.comm.data_parallel_size
-            losses.append(loss * weight if weight else torch.zeros_like(loss))
-        return functools.reduce(torch.add, losses)
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
-        batch_samples = [piece for batch in batch_samples for piece in pieces.pieces_of(batch)]
-        with self._counting_own_labels():
-            return super()._get_num_items_in_batch(batch_samples, *args, **kwargs)
-
-    @contextlib.contextmanager
-    def _counting_own_labels(self) -> Iterator[None]:
-        earlier, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
-        try:
-            yield
-        finally:
-            self.args.average_tokens_across_devices = earlier
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
@@ -328,10 +231,6 @@ class Trainer(CheckpointingTrainer):
         self._interruption.agree()
         self._stop_if_asked(kwargs.get("trial", args[0] if args else None))
         return super()._finalize_training(*args, **kwargs)
-
-
-def _as_count(count: float, device: torch.device) -> Tensor:
-    return upload(torch.tensor(count, dtype=torch.float64 if float64.is_supported(device) else torch.float32), device)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
