@@ -22,8 +22,14 @@ _NEEDS_EPOCHS = "the script cannot go on from a saved step. Write `for epoch in 
 
 class Generation:
     def __init__(
-        self, previous: "Generation | None", job: Job, members: list[Member], on_report: Callable[[str, str, int], None]
+        self,
+        previous: "Generation | None",
+        job: Job,
+        members: list[Member],
+        on_report: Callable[[str, str, int], None],
+        ask_for_changes: Callable[[], None],
     ) -> None:
+        """`ask_for_changes` is called whenever the members that should train may have changed."""
         self.number: int = 0 if previous is None else previous.number + 1
         self.group = Group(job, members)
         self.first_world_size: int = self.group.world_size if previous is None else previous.first_world_size
@@ -46,6 +52,7 @@ class Generation:
         self.program = program.describe(job)
         self._job = job
         self._on_report = on_report
+        self._ask_for_changes = ask_for_changes
         self._tasks = Tasks()
 
     async def run(self, name: str, snapshot_dir: str, waiting: Callable[[], list[tuple[str, str]]]) -> None:
@@ -134,7 +141,7 @@ class Generation:
         port = await group.switch.open()
         assert self.supervisor is not None
         self.supervisor.assign(0, pool_port=port, pool_token=group.switch.token, **group.place)
-        self._on_report("", "", 0)
+        self._ask_for_changes()
 
     def _terms_for(self, member: Member) -> dict[str, Any]:
         return {"name": member.name, "command_line": self._job.command_line, "program": self.program}
@@ -157,6 +164,7 @@ class Generation:
         elif kind == launcher_client.RESTARTING:
             self.end()
         self._on_report(kind, text, number)
+        self._ask_for_changes()
 
     async def _report_links(self, supervisor: Supervisor, waiting: Callable[[], list[tuple[str, str]]]) -> None:
         """For the live table: each machine's bytes so far, and its round trip."""
@@ -166,4 +174,4 @@ class Generation:
             links = {rank: [c.bytes_received, c.bytes_sent, c.round_trip] for rank, c in channels.items()}
             supervisor.send_to_first(links=[time.monotonic(), links], waiting=waiting())
             # A machine's wait may be over.
-            self._on_report("", "", 0)
+            self._ask_for_changes()

@@ -76,7 +76,9 @@ class Host:
                 await self._gather()
             await self._membership.refresh_files()
             previous, members = self._generation, [m for m in self._membership.members if not m.must_wait]
-            self._generation = generation = Generation(previous, self._job, members, self._on_report)
+            self._generation = generation = Generation(
+                previous, self._job, members, self._on_report, self._ask_for_changes
+            )
             if previous is not None:
                 devices = generation.group.world_size
                 say(f"starting the script again on {len(members) + 1} machine(s), with {devices} device(s).")
@@ -244,7 +246,6 @@ class Host:
                 self._leave_idle(generation, member)
             elif kind == launcher_client.AWAITED:
                 self._drop_if_hanging(generation, member, *json.loads(text))
-        self._ask_for_changes()
 
     def _leave_idle(self, generation: Generation, member: Member) -> None:
         self._slowness.count(member.identity)
