@@ -1,5 +1,7 @@
 """What a resume overrules is named, and weights that have gone bad never push out the last good ones."""
 
+import copy
+import gc
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,24 @@ def test_each_setting_that_the_checkpoint_overrules_is_named(capsys):
     assert "weight_decay is 0.01, not 0.1" in said and "T_max is 10, not 20" in said
     start(length=20)
     assert "T_max is 10, not 20" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("replaces_another", [False, True])
+def test_a_late_copy_that_changes_is_found_and_the_heap_is_searched_only_for_new_layers(
+    capsys, monkeypatch, replaces_another, changes
+):
+    run, model = start()
+    average = copy.deepcopy(model) if replaces_another else None
+    gc.collect()
+    run.save("saved")
+    average = copy.deepcopy(model)
+    run.save("saved")
+    average[0].weight.data += changes
+    monkeypatch.delattr(gc, "get_objects")
+    run.save("saved")
+    run.save("saved")
+    assert ("changes in training but was never prepared" in capsys.readouterr().err) == changes
 
 
 @pytest.mark.parametrize(("value", "kept"), [(torch.nan, [2, 5, 6]), (-torch.inf, [5, 6])])

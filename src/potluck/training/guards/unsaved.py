@@ -1,6 +1,8 @@
 """Finds models that change in training, and that no checkpoint holds since they were never prepared."""
 
 import gc
+import itertools
+import sys
 import weakref
 from collections.abc import Hashable, Iterator
 
@@ -27,6 +29,8 @@ class UnsavedStateGuard(Callback):
         self._states = states
         self._occasions = 0
         self._seen: weakref.WeakKeyDictionary[nn.Module, str] | None = None
+        self._layers: list[weakref.ref[nn.Module]] = []
+        self._counts: dict[int, int] = {}
 
     def on_pass_start(self, loop: LoaderPass) -> None:
         if self._seen is None:
@@ -53,15 +57,29 @@ class UnsavedStateGuard(Callback):
         if not all(isinstance(item, nn.Module | Optimizer) or is_scheduler(item) for item in self._states.objects):
             # Such an object may hold a model, and save it in its `state_dict`.
             return
-        # A copy of a model calls no hook, so only the collector knows of it.
-        everything, registry = gc.get_objects(), self._reducer.registry
-        kinds = {
-            kind for kind in set(map(type, everything)) if issubclass(kind, nn.Module) and issubclass(kind, Hashable)
-        }
+        registry = self._reducer.registry
         known = {id(layer) for model in self._context.micro_batches.models for layer in model.modules()}
         # A module whose constructor has failed has no attributes.
-        for layer in [each for each in everything if type(each) in kinds and "training" in vars(each)]:
+        for layer in [each for each in self._all_layers() if "training" in vars(each)]:
             weight = None if id(layer) in known else next(layer.parameters(recurse=False), None)
             is_readable = type(weight) is nn.Parameter and not weight.is_meta and weight.layout == torch.strided
             if weight is not None and is_readable and weight not in registry:
                 yield layer, repr(weight.detach().reshape(-1)[:_VALUES].tolist())
+
+    def _all_layers(self) -> list[nn.Module]:
+        """A copy of a model calls no hook, so only the collector knows of it."""
+        kinds = {kind for kind in _subclasses(nn.Module) if issubclass(kind, Hashable)}
+        layers = [layer for reference in self._layers if (layer := reference()) is not None]
+        # The search takes a tenth of a second. Each object refers to its class, so equal counts mean no new layer.
+        counts = {id(kind): sys.getrefcount(kind) for kind in kinds}
+        if counts != self._counts or len(layers) < len(self._layers):
+            everything = gc.get_objects()
+            layers = list(itertools.compress(everything, map(kinds.__contains__, map(type, everything))))
+            self._layers, self._counts = list(map(weakref.ref, layers)), counts
+        return layers
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    yield base
+    for kind in type.__subclasses__(base):
+        yield from _subclasses(kind)
