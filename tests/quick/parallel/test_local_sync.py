@@ -11,6 +11,7 @@ from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.sync.local import merging, stacks
 from potluck.parallel.sync.local.budget import Budget
 from potluck.parallel.sync.local.codecs import Dense, LowRank, Sparse, Whole
+from potluck.parallel.sync.local.coding_time import CodingTime
 from potluck.parallel.sync.local.merging import merge_factors
 from potluck.parallel.sync.local.schedule import Report, SyncSchedule
 from potluck.parallel.sync.local.stacks import TrainedWeight, stacks_of
@@ -136,6 +137,17 @@ def test_parking_shows_equal_weights_and_loses_nothing_unless_finished_ones_are_
         stack.unstash(unless_replaced=is_finished)
     one_round(ranks, [3, 1], 40)
     torch.testing.assert_close(weights[1], factor * start + kept)
+
+
+@pytest.mark.parametrize(("coding", "adding", "rank"), [(0.1, 0.001, 50), (2, 0.001, 50), (2, 0.025, 100)])
+def test_slow_coding_lengthens_a_round_but_does_not_raise_a_cpus_rank(coding, adding, rank):
+    costs = CodingTime()
+    costs.values, costs.step = 10**7, 1 / 32
+    costs.note_coding(0, True, coding, in_a_thread=True)
+    costs.note_adding(0, adding)
+    assert costs.shortest_round == pytest.approx(coding / 0.7 + adding / 0.025)
+    assert costs.most_cpu_rank(2.0, is_flush=False) == rank
+    assert costs.most_cpu_rank(2.0, is_flush=True) == 128
 
 
 def test_merge_factors():

@@ -20,26 +20,18 @@ from potluck.distributed.bulk import BulkChannel
 from potluck.distributed.communicator import Communicator
 from potluck.distributed.work import Work
 from potluck.hardware.memory import in_cpu_memory
-from potluck.parallel.balancing.forecast import ROUND_STEPS
 from potluck.parallel.sync.codec import DeltaCodec
 from potluck.parallel.sync.local import merging
 from potluck.parallel.sync.local.budget import Budget
+from potluck.parallel.sync.local.coding_time import MOST_RANK, CodingTime
 from potluck.parallel.sync.local.following import Follower
 from potluck.parallel.sync.local.merging import Change, Reply
 from potluck.parallel.sync.local.stacks import WeightStack
 from potluck.utils import wire
 from potluck.utils.errors import PeerLostError, PotluckError, RankLostError
 
-#: The part of the time that coding may take: in the script's thread, and in another.
-_CODING_USE, _BACKGROUND_USE = 0.025, 0.7
 #: The part of the weights for which merged changes may be waiting in memory.
 _STAGED = 1 / 8
-#: A higher rank costs much to find, and gains little.
-_MOST_RANK = 128
-#: On a CPU the rank also follows the time there is: these many values times rank a second, down to a floor.
-_CPU_RATE, _LEAST_CPU_RANK = 1e9, 16
-#: About what a round's coding costs a CPU for each value.
-_CPU_SECONDS = 1.5e-8
 #: Where the steps keep a CPU busy, each byte sent takes time from them. A round then stays within this rank, or bits.
 _BUSY_CPU_RANK, _BUSY_CPU_BITS = 32, 2e6
 
@@ -52,8 +44,7 @@ class DeltaExchange:
         self.samples = 0.0
         #: Stacks merged so far.
         self.merges = 0
-        #: The slowest rank's seconds a step; 0 until it is known.
-        self.step = 0.0
+        self.coding = CodingTime()
         #: On a member, about the longest that recent turns have waited for their answers.
         self.turn_seconds = 0.0
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -75,7 +66,6 @@ class DeltaExchange:
         self._jobs = self._staged = self._turns = 0
         self._is_open = self._answers = self._is_flushing = False
         self._planned_bits = 0.0
-        self._costs: dict[object, float] = {}
         self._loss: Exception | None = None
 
     @property
@@ -84,14 +74,9 @@ class DeltaExchange:
         return 8 * min(self.channel.sent.values()) / max(self._budget.values, 1)
 
     @property
-    def shortest_round(self) -> float:
-        """Seconds, if coding is to stay within its part of the time."""
-        return sum(list(self._costs.values()))
-
-    @property
     def link_seconds(self) -> float:
         """In which the link carries the greater part of every change."""
-        return self._budget.bits_for(_MOST_RANK) / 8 / self.channel.rate
+        return self._budget.bits_for(MOST_RANK) / 8 / self.channel.rate
 
     def seconds_for(self, bits_a_value: float) -> float:
         return bits_a_value * self._budget.values / 8 / self.channel.rate
@@ -100,6 +85,7 @@ class DeltaExchange:
         self._idle.extend(range(len(self.stacks), len(self.stacks) + len(stacks)))
         self.stacks += stacks
         self._budget = Budget(self.stacks)
+        self.coding.values = self._budget.values
         for index in list(self._received):
             self._answer_if_complete(index)
 
@@ -157,19 +143,14 @@ class DeltaExchange:
         self.drain()
         self._is_flushing = False
 
-    @property
-    def _steps_outweigh_coding(self) -> bool:
-        """Whether a round's coding on a CPU would be cheap beside its steps."""
-        return _CPU_SECONDS * self._budget.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
-
     def _codec_for(self, index: int, seconds: float) -> DeltaCodec:
         # Compression does better or worse than planned, most of all on embeddings.
         sent = 8 * min(self.channel.sent.values())
         thrift = min(max(self._planned_bits / sent, 0.5), 1.5) if self._turns > 2 * len(self.stacks) and sent else 1.0
-        stack, most_rank, bits = self.stacks[index], _MOST_RANK, 8 * self.channel.rate * seconds * thrift
+        stack, most_rank, bits = self.stacks[index], MOST_RANK, 8 * self.channel.rate * seconds * thrift
         if stack.agreed.is_cpu:
-            most_rank = min(max(int(_CPU_RATE * seconds / self._budget.values), _LEAST_CPU_RANK), most_rank)
-            if self._steps_outweigh_coding and not self._is_flushing:
+            most_rank = self.coding.most_cpu_rank(seconds, self._is_flushing)
+            if self.coding.is_cheap_on_a_cpu and not self._is_flushing:
                 bits = min(bits, max(self._budget.bits_for(_BUSY_CPU_RANK), _BUSY_CPU_BITS))
         codec = self._budget.codec_for(stack, bits, most_rank, 101 * self._turns)
         self._turns, self._planned_bits = self._turns + 1, self._planned_bits + codec.encoded_bits(stack.shape)
@@ -240,13 +221,14 @@ class DeltaExchange:
         stack = self.stacks[index]
         staged = stack.shape.numel() * merges
         # A thread's result waits for the next step, so it is used only where coding would hold the steps up.
-        in_a_thread = stack.suits_a_thread and not self._steps_outweigh_coding
+        in_a_thread = stack.suits_a_thread and not self.coding.is_cheap_on_a_cpu
 
         def timed() -> Tensor | None:
             started = time.perf_counter()
             with torch.no_grad(), torch.autocast(stack.agreed.device.type, enabled=False), in_cpu_memory():
                 update = work()
-            self._note_cost((index, merges), started, _BACKGROUND_USE if in_a_thread else _CODING_USE)
+            if not self._is_flushing:
+                self.coding.note_coding(index, merges, time.perf_counter() - started, in_a_thread)
             return update
 
         def finish(result: Callable[[], Tensor | None]) -> None:
@@ -254,7 +236,8 @@ class DeltaExchange:
             if (update := result()) is not None:
                 started = time.perf_counter()
                 stack.add_to_weights(update)
-                self._note_cost(index, started, _CODING_USE)
+                if not self._is_flushing:
+                    self.coding.note_adding(index, time.perf_counter() - started)
                 self._idle.extend([index] if self._comm.rank else [])
                 self.merges += 1
 
@@ -263,10 +246,6 @@ class DeltaExchange:
             self._worker.submit(timed).add_done_callback(lambda job: self._events.put(lambda: finish(job.result)))
         else:
             finish(timed)
-
-    def _note_cost(self, key: object, started: float, part: float) -> None:
-        if not self._is_flushing:
-            self._costs[key] = (time.perf_counter() - started) / part
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         def wait() -> None:

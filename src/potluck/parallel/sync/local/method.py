@@ -187,14 +187,14 @@ class LocalSync(SyncMethod):
         self._recent_samples.append(weight)
         self._samples, exchange.samples = self._samples + weight, fmean(self._recent_samples)
         asks = bool(stop_signal.asked or stop_signal.restart_asked)
-        report = Report(seconds, exchange.shortest_round, asks, asks or self._others_ask_to_stop)
+        report = Report(seconds, exchange.coding.shortest_round, asks, asks or self._others_ask_to_stop)
         self._unsent.append(_REPORT.pack(*report) + header)
         if len(self._unsent) >= self.steps_per_exchange:
             headers = self._comm.exchange_headers("run.backward", b"".join(self._unsent))
             self._unread.append(_Steps(self._steps + self.lead, headers, len(self._unsent)))
             self._unsent.clear()
             self._read_despite_lost_peer(report.is_ready_to_stop)
-        exchange.step = self._schedule.step
+        exchange.coding.step = self._schedule.step
         exchange.poll()
         if self._schedule.step and not self._is_late():
             round_seconds = self._round_seconds
