@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -132,13 +133,16 @@ class SamplerPass:
         wanted = max(self._lead, 1)
         if not self._drawn:
             self.catch_up()
+            # The first batch would call for the next draw at once.
+            wanted += self._lead * (self._comm.size > 1)
         batches = list(map(self._listed, itertools.islice(self._draws, wanted)))
         if self._comm.size > 1:
             try:
-                message = wire.encode(batches)
+                message = zlib.compress(wire.encode(batches), 1)
             except PotluckError as error:
                 raise PotluckError(f"the sampler's indices must reach every rank, but {error}") from None
-            batches = wire.decode(self._comm.broadcast_bytes("the start of a loader's batches", message))
+            message = self._comm.broadcast_bytes("the start of a loader's batches", message)
+            batches = wire.decode(zlib.decompress(message))
         self._waiting.extend(batches)
         self._drawn += len(batches)
         self._ended = len(batches) < wanted

@@ -1,8 +1,10 @@
 """The collectives that everything above uses, whatever the backend.
 
-Every operation opens with a *header exchange*: an all-gather of fixed-size headers, each of which says what its rank is
-doing, and at which line. Headers always match in size. So ranks that are in different calls get an error at once, and
-never hang or sum unrelated bytes. `all_reduce`, `broadcast` and the like may only follow a header exchange.
+Every operation opens with a *header exchange*: an all-gather of headers, each of which says what its rank is doing,
+and at which line. Any header fits any other. So ranks that are in different calls get an error at once, and never hang
+or sum unrelated bytes. `all_reduce`, `broadcast` and the like may only follow a header exchange.
+
+Over Gloo a header has a fixed size, and holds the start of a message. In a pool it holds all, which saves a round trip.
 """
 
 import contextlib
@@ -28,7 +30,8 @@ from potluck.utils.user_frames import users_line
 LEAVING = "an early end of a loop"
 _T = TypeVar("_T")
 _INLINE = 384
-_HEADER = struct.Struct(f"<48s72sQ{_INLINE}s")
+#: The call, its line, and the length of the message that follows.
+_HEADER = struct.Struct("<48s72sQ")
 _LENGTH = struct.Struct("<Q")
 # If one of Gloo's threads frees a collective, it needs Python's lock, and aborts a process that is just exiting.
 # So the last few exchanges, with which every run ends, are kept here.
@@ -39,8 +42,9 @@ class HeaderExchange:
     """An all-gather of headers, under way."""
 
     def __init__(
-        self, work: Work, headers: list[torch.Tensor], stats: CommStats, earlier: Sequence["HeaderExchange"] = ()
+        self, work: Work, headers: Sequence[Any], stats: CommStats, earlier: Sequence["HeaderExchange"] = ()
     ) -> None:
+        """Once `work` is done, `headers` has a buffer for each rank."""
         self._work = work
         self._stats = stats
         self._earlier = earlier
@@ -57,7 +61,7 @@ class HeaderExchange:
             exchange.wait()
         self._earlier = ()
         self._work.wait()
-        headers = [_HEADER.unpack(header.numpy().data) for header in self._headers]
+        headers = [(*_HEADER.unpack_from(header), bytes(header[_HEADER.size :])) for header in self._headers]
         if any(header[0] != headers[0][0] for header in headers):
             calls = [[field.rstrip(b"\0").decode(errors="replace") for field in header[:2]] for header in headers]
             others = frozenset(rank for rank, (label, _) in enumerate(calls) if label != calls[0][0])
@@ -154,11 +158,15 @@ class Communicator:
 
     def _exchange_headers(self, label: str, message: bytes, earlier: Sequence[HeaderExchange]) -> HeaderExchange:
         line = users_line(sys._getframe(1)).encode()[-72:]
-        mine = torch.frombuffer(bytearray(_HEADER.pack(label.encode(), line, len(message), message)), dtype=torch.uint8)
+        mine = _HEADER.pack(label.encode(), line, len(message)) + message
         if self.size == 1:
             return HeaderExchange(Work(None), [mine], self.stats)
-        headers = [torch.empty_like(mine) for _ in range(self.size)]
-        _LATEST_EXCHANGES.append(work := self.stats.start(_HEADER.size, self.cpu_group.allgather, [headers], [mine]))
+        headers: list[Any] = []
+        if self.gathers_any_size:
+            work = self.stats.start(len(mine), self.cpu_group.all_gather_bytes, mine, headers, True)
+        else:
+            work, headers = self._start_padded(mine, _HEADER.size + _INLINE)
+            _LATEST_EXCHANGES.append(work)
         exchange = HeaderExchange(Work(work, self.stats), headers, self.stats, earlier)
         exchange.is_leaving = label == LEAVING
         return exchange
@@ -173,7 +181,7 @@ class Communicator:
         self._announced.append(self._exchange_headers(label, b"", ()))
 
     def all_gather_bytes(self, label: str, message: bytes = b"") -> list[bytes]:
-        """Every rank's message. One round if all are short, else two."""
+        """Every rank's message. One round if all fit in their headers, else two."""
         if self.size == 1:
             return [message]
         self.stats.exchanges += 1
@@ -186,9 +194,9 @@ class Communicator:
 
     def _all_gather_bytes(self, label: str, message: bytes) -> list[bytes]:
         starts = self.exchange_headers(label, message).wait()
-        longest = max(length for length, _ in starts)
-        if longest <= _INLINE:
+        if all(length == len(start) for length, start in starts):
             return [start for _, start in starts]
+        longest = max(length for length, _ in starts)
         rests = self._gather_padded(message[_INLINE:], longest - _INLINE).wait()
         return [(start + rest)[:length] for (length, start), rest in zip(starts, rests, strict=True)]
 
@@ -204,7 +212,7 @@ class Communicator:
         self.stats.missed.clear()
         length, inline = self.exchange_headers(label, message if self.rank == 0 else b"").wait()[0]
         self.agree_on_losses()
-        if length <= _INLINE:
+        if length == len(inline):
             return inline
         buffer = torch.frombuffer(bytearray(message if self.rank == 0 else length), dtype=torch.uint8)
         self.broadcast(buffer).wait()
@@ -212,7 +220,7 @@ class Communicator:
 
     @property
     def gathers_any_size(self) -> bool:
-        """Whether `post` needs no round of its own to compare sizes."""
+        """Whether an all-gather of bytes needs no round of its own to compare sizes."""
         return isinstance(self.cpu_group, BytesBackend)
 
     def all_gather_bytes_async(self, message: bytes, same_size: bool = False) -> GatherWork:
@@ -272,7 +280,12 @@ class Communicator:
         return Work(stats.start(size, call, self.cpu_group, staged), stats, lambda: copy_to_device(tensor, staged))
 
     def _gather_padded(self, message: bytes, size: int) -> GatherWork:
-        mine = torch.frombuffer(bytearray(message.ljust(size or 1, b"\0")), dtype=torch.uint8)
+        work, parts = self._start_padded(message, size or 1)
+        return GatherWork(Work(work, self.stats), lambda: [bytes(part[:size]) for part in parts])
+
+    def _start_padded(self, message: bytes, size: int) -> tuple[Any, list[Any]]:
+        """Start an all-gather of messages that are cut or padded to `size`. They arrive in the returned buffers."""
+        mine = torch.frombuffer(bytearray(message[:size].ljust(size, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in range(self.size)]
         work = self.stats.start(size, self.cpu_group.allgather, [parts], [mine])
-        return GatherWork(Work(work, self.stats), lambda: [bytes(bytes_of(part))[:size] for part in parts])
+        return work, [part.numpy().data for part in parts]

@@ -15,7 +15,7 @@ from potluck.utils.text import printable
 from potluck.utils.version import VERSION
 
 #: Raise it with any change to what launchers or ranks send each other.
-PROTOCOL = 8
+PROTOCOL = 9
 _HOSTED_NOTEBOOKS = {
     # Kaggle's images are built on Colab's, and have its variables too.
     ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"): ("Kaggle", "https://www.kaggle.com/aup"),

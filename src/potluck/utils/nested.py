@@ -42,6 +42,8 @@ class Containers:
     def rebuild(self, outline: Any, decode_leaf: Callable[[str, Any], Any]) -> Any:
         """`decode_leaf` gets every other kind, and what the outline holds under it."""
         if isinstance(outline, list):
+            if _PLAIN.issuperset(map(type, outline)):
+                return list(outline)
             return [self.rebuild(part, decode_leaf) for part in outline]
         if not isinstance(outline, dict):
             return outline

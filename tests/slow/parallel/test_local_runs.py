@@ -103,6 +103,28 @@ def test_a_mean_that_ranks_log_differently_is_named(shell):
     assert "run.log got different names on different ranks" in launch(shell, source).error()
 
 
+@pytest.mark.parametrize(("options", "rounds"), [((), 2), (("--link", "1gbit,1ms"), 1)])
+def test_long_messages_take_one_round_in_a_pool(shell, options, rounds):
+    source = """
+        from potluck.utils.compat.torch_compat import collectives_started
+        comm = potluck.Run()._comm
+        messages, before = [bytes(range(250)) * 400, b"", b"x" * 385], collectives_started()
+        assert comm.all_gather_bytes("gather", messages[comm.rank]) == messages
+        assert comm.broadcast_bytes("broadcast", messages[comm.rank]) == messages[0]
+        if comm.rank == 0:
+            print(collectives_started() - before)
+    """
+    assert int(launch(shell, source, *options, ranks=3).succeeds().out) == 2 * rounds
+
+
+def test_a_header_is_never_taken_for_data(shell):
+    source = """
+        run = potluck.Run()
+        run.mean(0) if run.rank else run._comm.all_gather_bytes_async(b"gradients").wait()
+    """
+    assert "the ranks are in different collectives" in launch(shell, source, "--link", "1gbit,1ms").error()
+
+
 def test_small_messages_overtake_bulk_ones(shell):
     source = """
         from potluck.distributed.bulk import BulkChannel

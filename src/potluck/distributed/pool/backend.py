@@ -155,9 +155,9 @@ class PoolGroup(dist.ProcessGroup, BytesBackend):
         self._send_to_all(header, tensor)
         return self._later(lambda: _fill(parts, self._collect(header, tensor)), parts)
 
-    def all_gather_bytes(self, message: bytes, messages: list[bytes]) -> PoolWork:
+    def all_gather_bytes(self, message: bytes, messages: list[bytes], is_header: bool = False) -> PoolWork:
         self._issued += 1
-        header = Header("post", "uint8", (len(message),), self._number, self._issued)
+        header = Header("header" if is_header else "post", "uint8", (len(message),), self._number, self._issued)
         for target in self._everyone_else:
             self._mailbox.send(target, header, memoryview(message))
 

@@ -20,6 +20,7 @@ OPERATIONS = (
     "post",
     "all_to_all",
     "partial_sum",
+    "header",
 )
 DTYPE_SIZES = {
     "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1,

@@ -15,7 +15,7 @@ _Slot = tuple[int, int, int, bool]
 #: The group number of notices, of which only each rank's latest is kept.
 _BOARD = 0xFFFFFFFF
 _RECEIVING_SECONDS = 5.0
-_MAY_DIFFER = ("post", "post"), ("partial_sum", "all_reduce")
+_MAY_DIFFER = ("post", "post"), ("header", "header"), ("partial_sum", "all_reduce")
 
 
 def _slot(source: int, header: Header) -> _Slot:

@@ -30,22 +30,29 @@ class LinkSpeed(NamedTuple):
 def probe_link(comm: Communicator, largest: int) -> LinkSpeed:
     """The same answer on every rank. It sends no message larger than `largest`, give or take."""
     comm.all_gather_bytes(_LABEL)
-    short = min((_time_swap(comm, 1) for _ in range(2)), key=max)
+    size = first = _FIRST_BYTES // (comm.size - 1)
+    *shorts, long = _time_swaps(comm, 1, 1, size)
+    short = min(shorts, key=max)
     # Beyond two ranks, a message may pass through the host.
     delay = min(short) / 2 * min(comm.size - 1, 2)
-    size = first = _FIRST_BYTES // (comm.size - 1)
     while True:
-        seconds = max(max(_time_swap(comm, size)) - max(short), 1e-5)
+        seconds = max(max(long) - max(short), 1e-5)
         # Only the longest counts, since a link may let a short burst through at any speed.
         if size >= min(largest, _MOST_BYTES) or seconds >= _ENOUGH_SECONDS * (1 if size > first else 6):
             return LinkSpeed(delay, size / seconds / (comm.size - 1))
         size = min(int(size * min(max(1.25 * _ENOUGH_SECONDS / seconds, 2), 16)), max(largest, 2 * size), _MOST_BYTES)
+        (long,) = _time_swaps(comm, size)
 
 
-def _time_swap(comm: Communicator, size: int) -> list[float]:
-    """Each rank's seconds, while the host swaps a message with every other and all hear that it has arrived.
+def _time_swaps(comm: Communicator, *sizes: int) -> list[tuple[float, ...]]:
+    """For each size, every rank's seconds."""
+    return list(zip(*comm.all_gather_json(_LABEL, [_time_swap(comm, size) for size in sizes]), strict=True))
 
-    That is a round trip from the sender, so the longest shows the slower direction, whoever started first.
+
+def _time_swap(comm: Communicator, size: int) -> float:
+    """This rank's seconds, while the host swaps a message with every other and all hear that it has arrived.
+
+    That is a round trip from the sender, so the ranks' longest shows the slower direction, whoever started first.
     """
     peers = [0] if comm.rank else range(1, comm.size)
     with in_cpu_memory():
@@ -55,4 +62,4 @@ def _time_swap(comm: Communicator, size: int) -> list[float]:
     for work in [p2p.send(comm, mine, peer) for peer in peers] + receipts:
         work.wait()
     comm.all_gather_bytes(_LABEL)
-    return comm.all_gather_json(_LABEL, time.perf_counter() - started)
+    return time.perf_counter() - started

@@ -27,7 +27,7 @@ class PassMembers(Callback):
         self._comm = runtime.comm
         self._group = GroupChange(runtime, self._restart)
         self._lost_shares = LostShares(runtime.context, updates, self._restart, self._lost_names)
-        #: The generators before the latest batch was loaded.
+        #: The generators before the latest batch was loaded, if they were captured.
         self._generators: dict[str, Any] = {}
         runtime.members = self
         runtime.loop_tracker.callbacks.append(self)
@@ -49,7 +49,9 @@ class PassMembers(Callback):
         runtime = self._runtime
         is_set_back = self._lost_shares.end_batch(loop, can_cut)
         again = self._lost_shares.generators_at(loop) if is_set_back else None
-        self._generators = again or randomness.capture_rank(runtime.device)
+        # Under local sync no step is done again, and this would be a tenth of what Potluck adds to a short one.
+        is_spared = runtime.reducer.method.has_diverged and not (self._comm.lost or runtime.stop_signal.restart_agreed)
+        self._generators = again or ({} if is_spared else randomness.capture_rank(runtime.device))
         if self._group.must_enter and loop.has_trained:
             return True
         if not is_set_back:
@@ -61,6 +63,7 @@ class PassMembers(Callback):
 
     def change(self, loop: LoaderPass) -> dict[str, Any]:
         runtime, comm = self._runtime, self._comm
+        self._generators = self._generators or randomness.capture_rank(runtime.device)
         if self._group.must_enter:
             self._group.enter()
         elif self._regroups_at(loop):
