@@ -61,7 +61,7 @@ class HeaderExchange:
             exchange.wait()
         self._earlier = ()
         self._work.wait()
-        headers = [(*_HEADER.unpack_from(header), bytes(header[_HEADER.size :])) for header in self._headers]
+        headers: list[Any] = [(*_HEADER.unpack_from(raw), bytes(raw[_HEADER.size :])) for raw in self._headers]
         if any(header[0] != headers[0][0] for header in headers):
             calls = [[field.rstrip(b"\0").decode(errors="replace") for field in header[:2]] for header in headers]
             others = frozenset(rank for rank, (label, _) in enumerate(calls) if label != calls[0][0])

@@ -79,7 +79,7 @@ class UnsavedStateGuard(Callback):
         return layers
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[nn.Module]) -> Iterator[type[nn.Module]]:
     yield base
-    for kind in type.__subclasses__(base):
+    for kind in base.__subclasses__():
         yield from _subclasses(kind)
