@@ -50,6 +50,15 @@ def test_like_devices_keep_equal_shares_unless_they_plainly_differ():
     assert cut(64, settle([0.003, 0.009], look_alike=True).proportions) == (48, 16)
 
 
+@pytest.mark.parametrize(("slow_windows", "sizes"), [([2, 4], (16, 16)), ([2, 3], (15, 17))])
+def test_a_small_difference_moves_the_shares_only_if_it_lasts(slow_windows, sizes):
+    balancer = Balancer((1.0, 1.0), look_alike=False)
+    while balancer.windows <= slow_windows[-1]:
+        seconds = 0.055 * (1.15 if balancer.windows in slow_windows else 1)
+        balancer.update([StepTiming(16, 32, MANY, seconds), StepTiming(16, 32, MANY, 0.055)])
+    assert cut(32, balancer.proportions) == sizes
+
+
 def test_a_drag_is_left_idle_unless_its_memory_is_needed():
     balancer = settle([0.003, 0.003], fixed=(0.0, 1.0))
     assert (balancer.idle, balancer.proportions) == ({1}, (1.0, 0.0))

@@ -12,7 +12,7 @@ from potluck.data.shares import cut
 from potluck.parallel.balancing.timing import StepTiming
 
 _LEAST_STEPS, _MOST_STEPS, _LEAST_SECONDS = 4, 15, 1.0
-#: A change must save this part of a step, and this many seconds.
+#: A change must save this part of a step, and this many seconds: twice running, unless the ranks are plainly unequal.
 _WORTHWHILE, _WORTHWHILE_SECONDS = 0.025, 0.001
 #: Devices that look alike keep equal shares, and so repeatable bits, unless they lose this much twice running.
 _PLAINLY_UNEQUAL, _PLAINLY_UNEQUAL_SECONDS = 0.15, 0.005
@@ -98,7 +98,7 @@ class Balancer:
         self._steps: deque[Sequence[StepTiming]] = deque(maxlen=_MOST_STEPS)
         self._seconds = 0.0
         self._straggles = [0] * len(proportions)
-        self._has_moved = False
+        self._has_moved = self._was_worthwhile = False
         #: Windows of steps weighed so far.
         self.windows = 0
         #: The proportions and the timings before the latest move, until it has been judged.
@@ -140,14 +140,16 @@ class Balancer:
         present = cut(timings[0].total, tuple(parts) if any(parts) else (1.0,) * len(parts))
         now = max(seconds_with(timing, max(1, size)) for timing, size in zip(working, present, strict=True))
         saved = now - max(map(seconds_with, working, sizes))
+        is_plain = saved > max(_PLAINLY_UNEQUAL * now, _PLAINLY_UNEQUAL_SECONDS)
+        is_worthwhile = saved >= max(_WORTHWHILE * now, _WORTHWHILE_SECONDS)
+        is_sure, self._was_worthwhile = is_worthwhile and (is_plain or self._was_worthwhile), is_worthwhile
         if self._doubts and self.idle == was_idle:
-            is_plain = saved > max(_PLAINLY_UNEQUAL * now, _PLAINLY_UNEQUAL_SECONDS)
             self._doubts = self._doubts - 1 if is_plain else 2
             if self._doubts:
                 return
         is_urgent = self.idle != was_idle or any(timing.size > timing.limit for timing in timings)
         must_wait = self._before_move is not None or self.windows < self._paused_until
-        if not is_urgent and (must_wait or saved < max(_WORTHWHILE * now, _WORTHWHILE_SECONDS)):
+        if not is_urgent and (must_wait or not is_sure):
             return
         self._before_move, self._moved_at = None if is_urgent else (self.proportions, timings), self.windows
         # Half way, so that one odd second does not throw the shares about.
