@@ -60,7 +60,8 @@ class StopSignal:
                 self.asked, self.agreed = number, number if is_alone() else self.agreed
                 if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
                     # The signal may have killed a DataLoader's workers, and torch would raise that in mid-step.
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    # Not SIG_DFL, for which Python prints an error if SIGCHLD has come already.
+                    signal.signal(signal.SIGCHLD, lambda *_: None)
                 if os.getpid() == owner and not launcher_client.is_connected():
                     os.write(2, f"potluck: {launcher_client.SAVING_NOTICE}\n".encode())
             elif callable(earlier[number]):

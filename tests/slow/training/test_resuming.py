@@ -151,3 +151,20 @@ def test_a_second_run_in_one_folder_is_refused_until_the_first_is_killed(shell):
     Path("go").touch()
     shell.python(TRAINEE).succeeds()
     assert_weights_are_plains()
+
+
+@posix_only
+def test_a_loaders_worker_that_dies_in_the_same_instant_as_the_signal_shows_no_error(shell):
+    Path("both.py").write_text("""
+import signal, sys
+from potluck.distributed.stop_signal import StopSignal
+signal.signal(signal.SIGCHLD, lambda *_: sys.exit("torch's handler"))
+stop, both = StopSignal(), [signal.SIGTERM, signal.SIGCHLD]
+stop.listen(lambda: True, lambda: True)
+signal.pthread_sigmask(signal.SIG_BLOCK, both)
+for number in both:
+    signal.raise_signal(number)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, both)
+assert stop.is_wanted()
+""")
+    assert "Error" not in shell.python("both.py").succeeds().err
