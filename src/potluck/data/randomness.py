@@ -21,10 +21,8 @@ from potluck.utils import wire
 
 def adopt_main_generators(comm: Communicator, device: torch.device, label: str) -> None:
     if comm.size > 1:
-        mine = b"" if comm.rank else wire.encode([torch.get_rng_state(), capture_device(device)])
-        on_cpu, on_device = wire.decode(comm.broadcast_bytes(label, mine))
-        torch.set_rng_state(on_cpu)
-        restore_device(on_device, device)
+        mine = b"" if comm.rank else wire.encode(capture_torch(device))
+        restore_torch(wire.decode(comm.broadcast_bytes(label, mine)), device)
 
 
 def diverge_from_main(comm: Communicator, place: object) -> None:
@@ -46,6 +44,17 @@ def restore_device(saved: dict[str, Any], device: torch.device) -> None:
     """A device of another kind has another generator, and keeps its own state."""
     if saved["on_device"] is not None and saved["device"] == device.type:
         module_of(device).set_rng_state(saved["on_device"], device)
+
+
+def capture_torch(device: torch.device) -> list[Any]:
+    """torch's generators, on the CPU and on the device."""
+    return [torch.get_rng_state(), capture_device(device)]
+
+
+def restore_torch(saved: list[Any], device: torch.device) -> None:
+    on_cpu, on_device = saved
+    torch.set_rng_state(on_cpu)
+    restore_device(on_device, device)
 
 
 def get_states() -> list[Any]:
@@ -72,8 +81,7 @@ def restore_ranks(saved: list[dict[str, Any]], comm: Communicator, device: torch
     same_ranks = len(saved) == comm.size
     restore_rank(saved[comm.rank if same_ranks else 0], device)
     if not in_pass:
-        torch.set_rng_state(saved[0]["global"][0])
-        restore_device(saved[0], device)
+        restore_torch([saved[0]["global"][0], saved[0]], device)
     elif not same_ranks:
         diverge_from_main(comm, wire.encode(saved[0]["on_device"]))
 

@@ -59,8 +59,7 @@ class Checkpointer:
         self._broadcaster = broadcaster
         self._written: dict[str, float] = {}
         self._stores: dict[str, CheckpointStore] = {}
-        self._random_at_start = torch.get_rng_state()
-        self._device_at_start = randomness.capture_device(context.device)
+        self._random_at_start, self._device_at_start = randomness.capture_torch(context.device)
 
     def require_writable(self, folder: str) -> None:
         """And that no other run trains into it."""
@@ -142,9 +141,8 @@ class Checkpointer:
         if at_start:
             # So that an unseeded split, made between here and the loop, is the one that the first start made.
             self._random_at_start = random_at_start
-            torch.set_rng_state(random_at_start)
             self._device_at_start = position.get("device_at_start", self._device_at_start)
-            randomness.restore_device(self._device_at_start, self._context.device)
+            randomness.restore_torch(self.generators_at_start, self._context.device)
 
     @property
     def generators_at_start(self) -> list[Any]:

@@ -53,9 +53,7 @@ class GroupChange:
     def adopt_first_generators(self) -> None:
         """On a newcomer: those with which the host left `Run()`, so that an unseeded split comes out the same."""
         if self._welcome is not None:
-            on_cpu, on_device = wire.decode(base64.b64decode(self._welcome["generators"]))
-            torch.set_rng_state(on_cpu)
-            randomness.restore_device(on_device, self._runtime.device)
+            randomness.restore_torch(wire.decode(base64.b64decode(self._welcome["generators"])), self._runtime.device)
 
     def describe_start(self) -> dict[str, Any]:
         """On rank 0: what a newcomer needs to load its script."""
