@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import potluck
+from potluck.hardware.transfer import Upload
 from scenarios.dividing import language_model, llama
 from scenarios.parts import batches, fit, mlp, sgd, squared_error
 from scenarios.pipelined import adapted, with_lora
@@ -267,6 +268,14 @@ def an_offloaded_optimizer_waits_once():
     run = Run(offload_optimizer=True)
     assert len(waits_in_a_late_step(run, model, batches(16, 4))) == 1
     torch.testing.assert_close(run.state_dict(model), fit(Plain(), plain, batches(16, 4), epochs=1))
+
+
+@on("one")
+def an_upload_that_nobody_waits_for_ends_before_its_memory_is_free():
+    block, device = torch.ones(3).pin_memory(), torch.device("fake", 0)
+    assert waits_of(lambda: Upload([block], device)) == []
+    torch.fake.synchronize()
+    assert Upload([block], device).wait()[0].tolist() == [1, 1, 1]
 
 
 def blocks_on_the_device(width):

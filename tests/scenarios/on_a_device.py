@@ -126,7 +126,7 @@ CASES = {
 
 
 def is_played(name, device):
-    """FSDP needs streams, which these two lack."""
+    """FSDP needs CUDA's kind of streams, which these two lack."""
     return "shard" not in name or device not in ("fake", "mps")
 
 

@@ -1,7 +1,8 @@
 """An accelerator for machines that have none. It holds real values, and is as strict as a GPU.
 
 It rejects misplaced tensors, has its own generator and autocast, and takes foreach kernels by default. A copy that does
-not block arrives only when the host waits. `waits` and `copies` list where the host waited and what crossed the bus.
+not block arrives only when the host waits, or on a second stream when the first waits for it. `waits` and `copies` list
+where the host waited and what crossed the bus.
 """
 
 import collections
@@ -11,6 +12,7 @@ import os
 import sys
 import threading
 import types
+import weakref
 
 import torch
 from torch.utils import _foreach_utils, backend_registration
@@ -30,7 +32,7 @@ READS = {"_local_scalar_dense", "equal", "is_nonzero", "nonzero", "masked_select
 
 #: The place of each wait for the device, and of each copy to or from it, as `package/file.py:function`.
 waits, copies = [], []
-_settings = types.SimpleNamespace(float64=True)
+_settings = types.SimpleNamespace(float64=True, stream=None)
 _generator = torch.Generator()
 #: What the device still has to do, in order.
 _queue = collections.deque()
@@ -113,7 +115,10 @@ def _cross(target, source, non_blocking=False):
         target.data.fill_(torch.nan if target.is_floating_point() else 113)
         _queue.append(lambda: target.data.copy_(values))
     else:
-        target.values_on_cpu.copy_(values)
+        if _settings.stream is None:
+            target.values_on_cpu.copy_(values)
+        else:
+            _settings.stream.start_upload(target, values)
         message = "pinned memory was changed before the device had read it"
         _queue.append(lambda: torch.testing.assert_close(source, values, atol=0, rtol=0, equal_nan=True, msg=message))
     return target
@@ -167,10 +172,35 @@ class Event:
             _wait(until=self)
 
 
-class Module:
-    """What `torch.fake` offers, as `torch.cuda` does. It stands for its one stream too."""
+class Stream:
+    """A second stream, for uploads. An event of its own is the uploads that came before it."""
 
-    Event = Event
+    def __init__(self, device):
+        self._uploads, self._has_waited = [], False
+
+    def wait_stream(self, stream):
+        self._has_waited = True
+
+    def start_upload(self, target, values):
+        assert self._has_waited, "the first stream may still use this memory"
+        target.values_on_cpu.fill_(torch.nan if target.is_floating_point() else 113)
+        upload = [target.values_on_cpu, values]
+        self._uploads.append(upload)
+
+        def check():
+            assert not upload, "memory was freed while a second stream wrote to it"
+
+        weakref.finalize(target, _queue.append, check)
+
+    def record_event(self):
+        uploads, self._uploads, self._has_waited = self._uploads, [], False
+        return uploads
+
+
+class Module:
+    """What `torch.fake` offers, as `torch.cuda` does. It stands for its first stream too."""
+
+    Event, Stream = Event, Stream
 
     def is_available(self):
         return True
@@ -210,6 +240,19 @@ class Module:
 
     def current_stream(self, device=None):
         return self
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        _settings.stream = stream
+        try:
+            yield
+        finally:
+            _settings.stream = None
+
+    def wait_event(self, uploads):
+        for upload in uploads:
+            torch.Tensor.copy_(*upload)
+            upload.clear()
 
     def synchronize(self, device=None):
         _wait()

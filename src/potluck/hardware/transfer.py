@@ -3,10 +3,10 @@
 A plain copy makes the host wait until the device has done all its queued work. One with pinned memory does not.
 """
 
-import contextlib
 import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -55,24 +55,36 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Upload:
-    """Copies of CPU tensors, on their way to a device. On a GPU they travel while it computes."""
+    """Copies of CPU tensors, on their way to a device. On a GPU they travel while it does the work queued after them.
+
+    Their memory belongs to the stream that computes. With `record_stream` instead, it could be used again only once
+    the device had caught up, and a host that runs ahead would fill the device with copies.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        self._device = device
-        self._stream = _upload_stream(device) if device.type in ("cuda", "xpu") else None
-        is_async = device.type not in _WITHOUT_PINNING
-        with contextlib.nullcontext() if self._stream is None else torch.get_device_module(device).stream(self._stream):
-            self._copies = [t.to(device, copy=True, non_blocking=is_async and t.is_pinned()) for t in tensors]
-            self._event = None if self._stream is None else self._stream.record_event()
+        self._copies = [torch.empty_like(tensor, device=device) for tensor in tensors]
+        self._join: Callable[[], object] = lambda: None
+        if device.type in _WITHOUT_PINNING:
+            self._start(tensors)
+            return
+        module, side = torch.get_device_module(device), _upload_stream(device)
+        current = module.current_stream(device)
+        # Queued work may still use that memory.
+        side.wait_stream(current)
+        with module.stream(side):
+            self._start(tensors)
+        # Also if nobody waits, since the memory is then free for other tensors.
+        self._join = join = weakref.finalize(self, current.wait_event, side.record_event())
+        join.atexit = False
 
     def wait(self) -> list[Tensor]:
         """It is the device that waits, not the host."""
-        if self._event is not None:
-            current = torch.get_device_module(self._device).current_stream(self._device)
-            current.wait_event(self._event)
-            for copy in self._copies:
-                copy.record_stream(current)
+        self._join()
         return self._copies
+
+    def _start(self, tensors: Sequence[Tensor]) -> None:
+        for copy, tensor in zip(self._copies, tensors, strict=True):
+            copy_to_device(copy, tensor)
 
 
 @functools.cache

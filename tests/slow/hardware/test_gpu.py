@@ -16,6 +16,8 @@ from scenarios.runner import DIVIDING, SCENARIOS, applies, play, scenarios_in
 from support.plain import Plain, assert_within
 from support.processes import TESTS, Shell
 
+from potluck.hardware.transfer import Upload
+
 _FOUND = torch.accelerator.current_accelerator(check_available=True)
 GPU = _FOUND.type if _FOUND else "gpu"
 COUNT = torch.accelerator.device_count() if _FOUND else 0
@@ -113,6 +115,20 @@ def test_every_big_model_in_float64(ranks_of, start, device, name):
     for outcome, result in (results[name] for results in ranks_of(start, "runner.py", device, strategy)):
         assert outcome == "returned", result
         assert_within(result, expected, 1e-12)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(GPU != "cuda", reason="needs CUDA")
+def test_uploads_reuse_their_memory_while_the_host_runs_ahead():
+    device = torch.device("cuda", 0)
+    blocks, total = [torch.full([8 << 20], 1.0 + n).pin_memory() for n in range(12)], torch.zeros(1, device=device)
+    total += Upload(blocks[:1], device).wait()[0][-1]
+    before = torch.cuda.memory_reserved()
+    torch.cuda._sleep(10**9)
+    for block in blocks[1:]:
+        total += Upload([block], device).wait()[0][-1]
+    assert torch.cuda.memory_reserved() - before <= 2 * blocks[0].nbytes
+    assert total.item() == sum(range(1, 13))
 
 
 def losses_in(line):
