@@ -233,6 +233,19 @@ def batch_norm_has_the_global_batchs_statistics():
         torch.testing.assert_close(fit(Run(), model, data), expected, atol=1e-12, rtol=0)
 
 
+@on("direct")
+def local_sync_does_not_count_the_queued_backward_as_coding():
+    marks = []
+
+    def loss_of(*both):
+        marks.append(len(fake_device.waits))
+        return squared_error(*both)
+
+    fit(Run(sync="local"), mlp(), batches(80, 4), loss_of, epochs=1)
+    firsts = {tuple(fake_device.waits[start:end][:1]) for start, end in itertools.pairwise(marks)}
+    assert firsts == {("potluck.parallel.balancing.timing:_wait_for_device",)}, firsts
+
+
 @on("two")
 def exact_sync_copies_its_buckets_while_backward_runs():
     from potluck.parallel.sync import exact

@@ -146,7 +146,8 @@ class GradientReducer:
         step = StepInfo(slot, weight, overlap and not self.exchanges_in_backward, header, exchange)
         method.before_backward(step)
         self.registry.run_backward(run_backward, method.on_gradient)
-        tuner.timer.backward_ended(ends_step=True)
+        # Local sync sets its rounds by what its coding takes, which must not include the queued backward.
+        tuner.timer.backward_ended(ends_step=True, always_syncs=method.defers_headers)
         if exchange is None:
             return method.after_backward(step), weight
         headers = [header for _, header in exchange.wait()]

@@ -43,7 +43,7 @@ class StepTimer(Callback):
         self._comm, self._stats = comm, comm.stats
         self._device = device
         self._headroom = headroom
-        self._syncs = syncs and device.type not in ("cpu", "xla")
+        self._syncs = syncs
         self._latest = StepTiming()
         self._is_warm = False
         self._to_latest_backward = 0.0
@@ -65,10 +65,10 @@ class StepTimer(Callback):
         timing, self._latest = self._latest, StepTiming()
         return timing
 
-    def backward_ended(self, ends_step: bool) -> None:
+    def backward_ended(self, ends_step: bool, always_syncs: bool = False) -> None:
         if self._stats.pace is not None:
             self._stats.pace()
-        self._wait_for_device()
+        self._wait_for_device(always_syncs)
         now = self._working_time()
         self._scaling, self._mark = self._scaling + now - self._mark, now
         self._to_latest_backward = self._scaling
@@ -120,9 +120,11 @@ class StepTimer(Callback):
     def _working_time(self) -> float:
         return time.perf_counter() - self._stats.waited - self._stats.coding - self._stats.saving
 
-    def _wait_for_device(self) -> None:
-        if self._syncs and self._device.type == "mps":
+    def _wait_for_device(self, always: bool = False) -> None:
+        if not (self._syncs or always) or self._device.type in ("cpu", "xla"):
+            return
+        if self._device.type == "mps":
             torch.mps.synchronize()
-        elif self._syncs:
+        else:
             # Not the whole device, which would wait for NCCL's stream too.
             torch.get_device_module(self._device).current_stream().synchronize()
