@@ -18,10 +18,11 @@ import types
 
 from fork_client import GROUP, surroundings
 
-_TORCH = ["torch", "torch._dynamo", "numpy.random", "torch.distributed.fsdp", "safetensors.torch", "psutil"]
+_TORCH = ["torch", "torch._dynamo", "numpy.random", "torch.distributed.fsdp", "safetensors.torch", "psutil", "filelock"]
+_TRANSFORMERS = ["transformers.trainer", "transformers.modeling_layers", "transformers.integrations.bitsandbytes"]
 PRELOADED = {
     "torch": _TORCH,
-    "transformers": [*_TORCH, "transformers.trainer", "transformers.modeling_layers", "peft", "datasets"],
+    "transformers": [*_TORCH, *_TRANSFORMERS, "peft", "datasets"],
     "lightning": [*_TORCH, "lightning.pytorch"],
 }
 
