@@ -14,7 +14,7 @@ from pydoc_data.topics import topics
 
 import torch
 import transformers
-from finetune_text import positive, require_writable
+from finetune_text import load_tokenizer, positive, require_writable
 from labelled_csv import CsvError, decode
 from torch.utils.data import DataLoader
 
@@ -49,7 +49,7 @@ def main() -> None:
     except (OSError, CsvError) as error:
         sys.exit(f"cannot read --text {args.text}: {str(error).replace('CSV ', '').replace('a CSV', 'text')}")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        tokenizer = load_tokenizer(args.model)
         # In the file's own dtype, the weights are only mapped. run.prepare reads and widens this device's part.
         model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
     except (OSError, ValueError) as error:

@@ -73,9 +73,20 @@ class SimilarLengths:
         return iter([batches[number] for number in torch.randperm(len(batches)).tolist()])
 
 
+def load_tokenizer(name: str, **options: Any) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    # Without its files, transformers makes a tokenizer that knows no word, and at most a mark for the space.
+    if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys() - {*tokenizer.all_special_tokens}) <= 1:
+        sys.exit(
+            f"--model {name} has no tokenizer files, so every word would be unknown. "
+            "Add them to its folder with tokenizer.save_pretrained, or download them while online."
+        )
+    return tokenizer
+
+
 def load_model(name: str, labels: list[str]) -> tuple[Any, Any]:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = load_tokenizer(name)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             name,
             id2label=dict(enumerate(labels)),

@@ -30,7 +30,7 @@ torch.manual_seed(seed)
 train_rows, test_rows = (example.read_examples(path, None, None, None) for path in (train_path, test_path))
 numbers = {label: number for number, label in enumerate(sorted({label for _, label in train_rows}))}
 if is_language := transformers.AutoConfig.from_pretrained(name).model_type == "gpt2":
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    tokenizer = example.load_tokenizer(name, pad_token="<|endoftext|>")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
 else:

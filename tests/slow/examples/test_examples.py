@@ -75,6 +75,17 @@ def test_a_bad_csv_gets_one_message(shell, tiny_task):
     assert "data.csv: line 3 has no label" in shell.potluck("launch", "--cpu", *tiny_task).error()
 
 
+@pytest.mark.parametrize("kind", ["albert", "bert", "deberta-v2", "gpt2", "mpnet", "roberta", "t5"])
+@pytest.mark.parametrize("script", ["finetune_text.py --train data.csv --test data.csv", "finetune_lm.py"])
+def test_a_model_that_was_saved_without_its_tokenizer_is_refused(shell, monkeypatch, script, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained("bare")
+    (shell.folder / "data.csv").write_text("text,label\napple,fruit\ncat,beast\n")
+    name, *arguments = script.split()
+    monkeypatch.setattr(sys, "argv", [name, *arguments, "--model", "bare"])
+    with pytest.raises(SystemExit, match="--model bare has no tokenizer files"):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
 @pytest.mark.preloads("transformers")
 def test_finetuning_passes_the_check(shell, tiny_task):
     assert shell.potluck("check", "--cpu", *tiny_task).succeeds().out.startswith("OK: 4 step(s)")
