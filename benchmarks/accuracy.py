@@ -21,7 +21,7 @@ GPU_PACE = 0.1
 
 def mean_of_seeds(args: argparse.Namespace, options: list[str], steps: int, pace: float) -> dict[str, float]:
     def figures_for(seed: int) -> dict[str, float]:
-        script = WORKLOAD, args.model, args.train, args.test, args.lr, steps, seed, pace
+        script = WORKLOAD, args.model, args.train, args.test, args.lr, steps, seed, pace, *args.slow_encoding
         command = [sys.executable, "-m", "potluck", "launch", "--precision", "auto", *options, *map(str, script)]
         line = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1]
         print(*options, f"{steps} steps, seed {seed}: {line}", file=sys.stderr, flush=True)
@@ -40,6 +40,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--at-once", type=int, default=1, help="seeds to run at the same time")
     parser.add_argument("--pace", type=float, default=GPU_PACE, help="seconds for a whole batch on one device")
+    parser.add_argument(
+        "--slow-encoding", nargs=1, type=int, default=[], metavar="RANK", help="rounds of 64 steps, at most that rank"
+    )
     args = parser.parse_args()
     exact = mean_of_seeds(args, [], args.steps, 0)
     link = f"{BITS * exact['changing'] / (HALF * args.pace) / 1000:.0f}kbit,{ROUND_TRIP}"

@@ -1,8 +1,9 @@
-"""A real fine-tune at a set pace: `MODEL TRAIN.csv TEST.csv LR STEPS SEED PACE`, with columns of text and label.
+"""A real fine-tune at a set pace: `MODEL TRAIN.csv TEST.csv LR STEPS SEED PACE [RANK]`, with columns of text and label.
 
 A GPT-2 learns the texts, and its score is the validation loss. Any other model learns the labels as in
 examples/finetune_text.py, and its score is the accuracy. Each step is held to PACE seconds for the whole batch, of
-which a tenth does not shrink with the share.
+which a tenth does not shrink with the share. With RANK, local sync acts as if encoding were slow: it takes its longest
+rounds, with factors of at most that rank.
 """
 
 import json
@@ -16,6 +17,7 @@ import transformers
 from torch.utils.data import DataLoader
 
 import potluck
+from potluck.parallel.sync.local.coding_time import CodingTime
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
 import finetune_text as example
@@ -23,6 +25,12 @@ import finetune_text as example
 BATCH, FIXED = 32, 0.1
 name, train_path, test_path = sys.argv[1:4]
 lr, steps, seed, pace = float(sys.argv[4]), int(sys.argv[5]), int(sys.argv[6]), float(sys.argv[7])
+if sys.argv[8:]:
+    usual_rank = CodingTime.most_cpu_rank
+    CodingTime.shortest_round = math.inf
+    CodingTime.most_cpu_rank = lambda self, seconds, is_flush: (
+        usual_rank(self, seconds, is_flush) if is_flush else int(sys.argv[8])
+    )
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 run = potluck.Run(progress=False)
