@@ -79,14 +79,29 @@ def test_shares_stay_near_equal_when_time_hardly_depends_on_them(seed, growing):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("fixed", [0.0, 0.1, 0.5])
-def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed):
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_trial_of_shares_finds_what_one_machine_would_take(ranks, fixed, accumulate):
     trial, chance, coming = ShareTrial((1.0,) * ranks), random.Random(0), [(1.0,) * ranks] * 5
+    total = 32 * accumulate
     while not trial.is_over:
-        sizes, coming = cut(32, coming[0]), [*coming[1:], trial.proportions]
-        seconds = [0.1 * (fixed + (1 - fixed) * size / 32) * chance.uniform(0.99, 1.01) for size in sizes]
-        trial.update([StepTiming(size, 32, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
+        coming += [trial.next_proportions()] * accumulate
+        sizes = list(map(sum, zip(*(cut(32, coming.pop(0)) for _ in range(accumulate)), strict=True)))
+        seconds = [0.1 * (fixed + (1 - fixed) * size / total) * chance.uniform(0.99, 1.01) for size in sizes]
+        trial.update([StepTiming(size, total, MANY, own) for size, own in zip(sizes, seconds, strict=True)])
     assert choice.seconds_alone(trial.timings(), [range(1)]) == pytest.approx(0.1, rel=0.06)
-    assert trial.proportions == (1.0,) * ranks
+    assert trial.next_proportions() == (1.0,) * ranks
+
+
+@pytest.mark.parametrize("gap", [3, 4, 5])
+def test_a_trial_of_shares_loads_the_ranks_alike_though_timings_skip_steps(gap):
+    """They do while the lead grows. What one rank has done more, the other waits for at the epoch's end."""
+    trial, unread, ahead = ShareTrial((1.0, 1.0)), [], [0]
+    while not trial.is_over:
+        unread.append(sizes := cut(32, trial.next_proportions()))
+        ahead.append(ahead[-1] + sizes[0] - sizes[1])
+        if len(ahead) % gap:
+            trial.update([StepTiming(size, 32, MANY, 0.003 * size) for size in unread.pop(0)])
+    assert max(map(abs, ahead)) == 8
 
 
 @pytest.mark.parametrize(

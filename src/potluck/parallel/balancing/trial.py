@@ -3,6 +3,7 @@
 For a few steps, the ranks take turns at a larger and a smaller share. Under local sync nobody waits for that.
 """
 
+import itertools
 from collections.abc import Sequence
 from math import fsum
 from statistics import median
@@ -11,7 +12,7 @@ from potluck.parallel.balancing.balance import typical
 from potluck.parallel.balancing.timing import StepTiming
 
 _TILT, _LEAST_SAMPLES = 0.25, 4
-_SWINGS, _MOST_STEPS = 10, 48
+_SWINGS, _MOST_STEPS = 8, 48
 
 
 class ShareTrial:
@@ -19,6 +20,8 @@ class ShareTrial:
         self._usual = proportions
         self._steps: list[Sequence[StepTiming]] = []
         self._swings = 0
+        # Two steps each way: the loader cuts batches ahead, so an accumulated step may hold some of both.
+        self._tilts = itertools.cycle([_TILT, -_TILT, -_TILT, _TILT])
 
     @staticmethod
     def is_possible(timings: Sequence[StepTiming]) -> bool:
@@ -28,9 +31,9 @@ class ShareTrial:
     def is_over(self) -> bool:
         return self._swings >= _SWINGS or len(self._steps) >= _MOST_STEPS
 
-    @property
-    def proportions(self) -> tuple[float, ...]:
-        tilt = 0.0 if self.is_over else _TILT * (-1) ** len(self._steps)
+    def next_proportions(self) -> tuple[float, ...]:
+        """Call it once a step. Timings do not come in every step, so following them would load one rank more."""
+        tilt = 0.0 if self.is_over else next(self._tilts)
         return tuple(part * (1 + tilt * (-1) ** rank) for rank, part in enumerate(self._usual))
 
     def update(self, timings: Sequence[StepTiming]) -> None:

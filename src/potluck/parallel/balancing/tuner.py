@@ -86,7 +86,9 @@ class AutoTuner:
         return self._link
 
     def method_for_step(self, bytes_per_step: Callable[[str], int]) -> str:
-        """`bytes_per_step` gives the size of the named method's message."""
+        """Once a step. `bytes_per_step` gives the size of the named method's message."""
+        if self._trial is not None:
+            self._proportions.current = self._trial.next_proportions()
         if self._is_choosing and self._load is None:
             whole, compressed = bytes_per_step("exact"), bytes_per_step("compressed")
             self._load = Traffic(self.link(whole), self._comm.size, whole, compressed)
@@ -139,9 +141,9 @@ class AutoTuner:
         trial, job = self._trial, self.job()
         if trial is not None:
             trial.update(latest)
-            self._proportions.current = trial.proportions
             if not trial.is_over:
                 return
+            self._proportions.current = trial.next_proportions()
         timings = typical(self.recent) if trial is None else trial.timings()
         step = choice.LOCAL_OVERHEAD * choice.seconds_of_work(timings)
         expected = forecast(load, job, "local", step, choice.seconds_alone(timings, self.topology.machines))
