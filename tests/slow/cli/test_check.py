@@ -78,7 +78,8 @@ def test_dropout_and_augmentation_are_no_alarm_and_nothing_is_saved(shell):
     ],
 )
 def test_a_planted_mistake_is_found(shell, changes, where, cause):
-    source = SOUND
+    # With some weights, a wrong loss is by chance within the tolerance, and only the gradients differ.
+    source = SOUND.replace("block = ", "torch.manual_seed(0)\nblock = ")
     for old, new in changes.items():
         assert old in source
         source = source.replace(old, new)
