@@ -139,7 +139,7 @@ def test_parking_shows_equal_weights_and_loses_nothing_unless_finished_ones_are_
     torch.testing.assert_close(weights[1], factor * start + kept)
 
 
-@pytest.mark.parametrize(("coding", "adding", "rank"), [(0.1, 0.001, 50), (2, 0.001, 50), (2, 0.025, 100)])
+@pytest.mark.parametrize(("coding", "adding", "rank"), [(0.2, 0.001, 50), (2, 0.001, 50), (2, 0.025, 100)])
 def test_slow_coding_lengthens_a_round_but_does_not_raise_a_cpus_rank(coding, adding, rank):
     costs = CodingTime()
     costs.values, costs.step = 10**7, 1 / 32
@@ -148,6 +148,22 @@ def test_slow_coding_lengthens_a_round_but_does_not_raise_a_cpus_rank(coding, ad
     assert costs.shortest_round == pytest.approx(coding / 0.7 + adding / 0.025)
     assert costs.most_cpu_rank(2.0, is_flush=False) == rank
     assert costs.most_cpu_rank(2.0, is_flush=True) == 128
+
+
+@pytest.mark.parametrize("step", [0.3, 0.6, 0.87, 0.88, 2])
+def test_a_cpus_round_does_not_shrink_when_coding_moves_to_a_thread(step):
+    """ALBERT's weights, for which that happens below 0.875 s a step."""
+    costs = CodingTime()
+    costs.values, costs.step = 11_700_000, step
+    costs.note_coding(0, True, 0.17, in_a_thread=not costs.is_cheap_on_a_cpu)
+    assert costs.shortest_round == pytest.approx(min(0.17 / 0.025, 8 * step))
+
+
+@pytest.mark.parametrize(("steps", "rank"), [(2, 32), (8, 40), (16, 80), (32, 128)])
+def test_a_cpu_sends_no_more_for_each_step_on_a_roomy_link(steps, rank):
+    own = stacks_of([TrainedWeight(torch.zeros(768, 768), False, False) for _ in range(24)])
+    budget = Budget(own)
+    assert budget.codec_for(own[0], budget.most_cpu_bits(steps), 128, 0).rank == rank
 
 
 def test_merge_factors():

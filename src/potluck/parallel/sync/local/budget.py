@@ -10,6 +10,8 @@ from potluck.parallel.sync.local.stacks import WeightStack
 _MOST_BITS = 8.0
 #: A stack this small goes without loss when there is room.
 _FEW_VALUES = 1 << 16
+#: A CPU's round is held to this rank for each of its steps, but never below that rank or those bits.
+_CPU_RANK_A_STEP, _CPU_RANK, _CPU_BITS = 5, 32, 2e6
 
 
 class Budget:
@@ -20,9 +22,13 @@ class Budget:
         self._vector_bits = sum(DENSE_BITS * stack.shape.numel() for stack in stacks if stack.kind == "vectors")
         self._bits_a_rank = sum(_of_rank(s, 2, 0).encoded_bits(s.shape) / 2 for s in stacks if s.kind != "vectors")
 
-    def bits_for(self, rank: int) -> float:
+    def bits_for(self, rank: float) -> float:
         """For all stacks at that rank, or for every value if that is less."""
         return min(self._vector_bits + rank * self._bits_a_rank, DENSE_BITS * self.values)
+
+    def most_cpu_bits(self, steps: float) -> float:
+        """For a round of `steps`. On a CPU, each byte that is sent takes time from them."""
+        return max(self.bits_for(max(_CPU_RANK_A_STEP * steps, _CPU_RANK)), _CPU_BITS)
 
     def codec_for(self, stack: WeightStack, bits: float, most_rank: int, turn: int) -> DeltaCodec:
         """`bits` is for all stacks together."""

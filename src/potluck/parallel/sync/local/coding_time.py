@@ -4,6 +4,7 @@ from potluck.parallel.balancing.forecast import ROUND_STEPS
 
 #: The part of the time that coding may take: in the script's thread, and in another.
 _CODING_USE, _BACKGROUND_USE = 0.025, 0.7
+_SHORT_ROUND_STEPS = ROUND_STEPS / 2
 #: A higher rank costs much to find, and gains little.
 MOST_RANK = 128
 #: On a CPU the rank also follows the time there is: these many values times rank a second, down to a floor.
@@ -18,22 +19,27 @@ class CodingTime:
         self.values = 0
         #: The slowest rank's seconds a step; 0 until it is known.
         self.step = 0.0
-        # The seconds of a round that each piece of work calls for.
-        self._coding: dict[tuple[int, bool], float] = {}
+        # The latest seconds of each piece of work, and whether another thread did it.
+        self._coding: dict[tuple[int, bool], tuple[float, bool]] = {}
+        # The seconds of a round that each stack's adding calls for.
         self._adding: dict[int, float] = {}
 
     @property
     def shortest_round(self) -> float:
         """Seconds, if coding is to stay within its part of the time."""
-        return sum([*self._coding.values(), *self._adding.values()])
+        own = sum(seconds for seconds, in_a_thread in self._coding.values() if not in_a_thread)
+        other = sum(seconds for seconds, in_a_thread in self._coding.values() if in_a_thread)
+        # The other thread may share a core with the steps. So it takes more only where rounds would be long.
+        for_other = max(other / _BACKGROUND_USE, min(other / _CODING_USE, _SHORT_ROUND_STEPS * self.step))
+        return own / _CODING_USE + for_other + sum(self._adding.values())
 
     @property
     def is_cheap_on_a_cpu(self) -> bool:
         """Beside a round's steps."""
-        return _CPU_SECONDS * self.values <= _CODING_USE * ROUND_STEPS / 2 * self.step
+        return _CPU_SECONDS * self.values <= _CODING_USE * _SHORT_ROUND_STEPS * self.step
 
     def note_coding(self, stack: int, merges: bool, seconds: float, in_a_thread: bool) -> None:
-        self._coding[stack, merges] = seconds / (_BACKGROUND_USE if in_a_thread else _CODING_USE)
+        self._coding[stack, merges] = seconds, in_a_thread
 
     def note_adding(self, stack: int, seconds: float) -> None:
         """Adding a merge to the weights, which the script's thread always does."""

@@ -32,8 +32,6 @@ from potluck.utils.errors import PeerLostError, PotluckError, RankLostError
 
 #: The part of the weights for which merged changes may be waiting in memory.
 _STAGED = 1 / 8
-#: Where the steps keep a CPU busy, each byte sent takes time from them. A round then stays within this rank, or bits.
-_BUSY_CPU_RANK, _BUSY_CPU_BITS = 32, 2e6
 
 
 class DeltaExchange:
@@ -150,8 +148,8 @@ class DeltaExchange:
         stack, most_rank, bits = self.stacks[index], MOST_RANK, 8 * self.channel.rate * seconds * thrift
         if stack.agreed.is_cpu:
             most_rank = self.coding.most_cpu_rank(seconds, self._is_flushing)
-            if self.coding.is_cheap_on_a_cpu and not self._is_flushing:
-                bits = min(bits, max(self._budget.bits_for(_BUSY_CPU_RANK), _BUSY_CPU_BITS))
+            if not self._is_flushing:
+                bits = min(bits, self._budget.most_cpu_bits(seconds / (self.coding.step or seconds)))
         codec = self._budget.codec_for(stack, bits, most_rank, 101 * self._turns)
         self._turns, self._planned_bits = self._turns + 1, self._planned_bits + codec.encoded_bits(stack.shape)
         return codec
