@@ -167,12 +167,15 @@ class GradientReducer:
 
     def flush(self, label: str, complete: bool) -> None:
         """Collective. Make the weights equal on all ranks; see `SyncMethod.flush`."""
+        had_diverged = self.method.has_diverged
         self.method.flush(label, complete)
+        if had_diverged:
+            self._tuner.forget_lags()
 
     def flush_if_diverged(self, label: str) -> None:
         """A complete flush, unless the weights are equal already, as when an evaluation has just seen them."""
         if self.method.has_diverged:
-            self.method.flush(label, complete=True)
+            self.flush(label, complete=True)
 
     def sum_copies(self, gradients: Gradients, weight: float) -> tuple[Gradients, float]:
         """Collective. Sum unfinished gradients and their weight exactly, on the CPU, for a checkpoint."""

@@ -10,6 +10,7 @@ from potluck.data.shares import cut
 from potluck.parallel.balancing import choice
 from potluck.parallel.balancing.balance import Balancer, best_sizes
 from potluck.parallel.balancing.forecast import JobLength, Traffic, forecast
+from potluck.parallel.balancing.lag import LagCorrector
 from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.balancing.timing import StepTiming
 from potluck.parallel.balancing.trial import ShareTrial
@@ -75,6 +76,48 @@ def test_shares_stay_near_equal_when_time_hardly_depends_on_them(seed, growing):
         seconds = [0.05 * (1 - growing + growing * size / 16) * chance.uniform(0.95, 1.05) for size in sizes]
         balancer.update([StepTiming(sizes[0], 32, MANY, 1.15 * seconds[0]), StepTiming(sizes[1], 32, MANY, seconds[1])])
     assert min(map(min, seen)) >= 12
+
+
+def run_apart(seconds_of, usual=(0.5, 0.5), total=32, limit=MANY):
+    """Each rank's time for 600 steps, and the sizes of each step. Timings arrive 8 steps late."""
+    corrector, proportions, unread, seen = LagCorrector(len(usual)), usual, [], []
+    for step in range(600):
+        seen.append(sizes := cut(total, proportions))
+        unread.append([StepTiming(size, total, limit, seconds_of(step, rank, size)) for rank, size in enumerate(sizes)])
+        if step >= 8:
+            proportions = corrector.update(unread[step - 8], usual)
+    return [sum(timing.busy for timing in own) for own in zip(*unread, strict=True)], seen
+
+
+@pytest.mark.parametrize("total", [32, 512])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_rank_that_always_gets_the_longest_texts_catches_up(ranks, total):
+    def seconds_of(step, rank, size):
+        return 0.5 * size / total * ranks * (4 if rank == 1 and step % 50 == 10 else 1)
+
+    times, _ = run_apart(seconds_of, (1.0,) * ranks, total * ranks // 2)
+    # With fixed shares, it would end 18 steps behind.
+    assert max(times) - min(times) < 3 * times[0] / 600
+
+
+def test_noise_moves_no_sample():
+    chance = random.Random(0)
+    _, seen = run_apart(lambda step, rank, size: 0.003 * size * chance.uniform(0.9, 1.1))
+    assert set(seen) == {(16, 16)}
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({}, (17, 15)),
+        ({"limit": 16}, (16, 16)),
+        ({"total": 12}, (6, 6)),
+        ({"usual": (0.5, 0.5, 0.0)}, (17, 15, 0)),
+    ],
+)
+def test_a_rank_that_cannot_catch_up_gives_away_a_sixteenth_at_most(options, sizes):
+    _, seen = run_apart(lambda step, rank, size: [0.1, 0.2, 0.0][rank], **options)
+    assert set(seen[20:]) == {sizes}
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])

@@ -67,6 +67,30 @@ def test_a_machine_that_only_slows_the_pool_is_told_and_left_idle(shell):
     assert "this machine is left idle" in joiner.succeeds().err
 
 
+def test_a_machine_that_falls_behind_under_local_sync_gets_less_until_the_pass_ends(shell):
+    source = """
+        import json, time, torch, potluck
+        run, model = potluck.Run(), torch.nn.Linear(1, 1)
+        loader = torch.utils.data.DataLoader(torch.arange(32 * 14), 32)
+        model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+        seen = []
+        for _ in run.epochs(2):
+            for batch in loader:
+                seen.append(batch.tolist())
+                time.sleep(0.04 + 1.5 * (run.rank == 1 and len(seen) == 3))
+                run.backward(model(torch.ones(len(batch), 1)).mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        print(json.dumps(seen))
+    """
+    host, invite = shell.host("--sync", "local", shell.script(source))
+    machines = host, shell.join(invite, "script.py")
+    first, second = (json.loads(machine.succeeds().out.splitlines()[-1]) for machine in machines)
+    assert [index for pair in zip(first, second, strict=True) for part in pair for index in part] == [*range(448)] * 2
+    assert (len(second[0]), len(second[14])) == (16, 16)
+    assert len(second[13]) < 16
+
+
 def test_auto_goes_local_on_a_slow_link(shell):
     source = """
         import time, potluck

@@ -11,6 +11,7 @@ from potluck.distributed.communicator import Communicator
 from potluck.parallel.balancing import choice
 from potluck.parallel.balancing.balance import Balancer, typical
 from potluck.parallel.balancing.forecast import JobLength, Traffic, forecast
+from potluck.parallel.balancing.lag import LagCorrector
 from potluck.parallel.balancing.probe import LinkSpeed, probe_link
 from potluck.parallel.balancing.timing import StepTimer, StepTiming
 from potluck.parallel.balancing.topology import Topology
@@ -54,6 +55,7 @@ class AutoTuner:
         self.has_shares = True
         self._owes_forecast = False
         self._trial: ShareTrial | None = None
+        self._lags: LagCorrector | None = None
         self._balancer = Balancer(proportions.current, topology.look_alike) if topology.follows_speed else None
 
     def freeze(self) -> None:
@@ -69,6 +71,7 @@ class AutoTuner:
         self.topology, self.method, self._proportions.current = topology, method, topology.first_shares
         self._balancer = Balancer(topology.first_shares, topology.look_alike) if topology.follows_speed else None
         self.recent.clear()
+        self._lags = None
         self._load, self._trial, self._owes_forecast, self.awaits_first_backward = None, None, False, False
         if has_newcomers:
             # Under local sync the optimizers' states differ, so there is no way back to the other methods.
@@ -127,6 +130,14 @@ class AutoTuner:
             debug(f"shares change to {', '.join(f'{part:.2f}' for part in self._balancer.proportions)}")
             self._notes.once("shares now follow each device's measured speed. To fix them, pass --shares.")
             self._report_stragglers(self._balancer.idle)
+        if self._balancer is not None and self.method == "local" and self.topology.is_pool and not self._owes_forecast:
+            self._lags = self._lags or LagCorrector(self._comm.size)
+            self._proportions.current = self._lags.update(timings, self._balancer.proportions)
+
+    def forget_lags(self) -> None:
+        """After a flush, in which the ranks have waited for each other."""
+        if self._lags is not None and self._balancer is not None and not self._comm.lost:
+            self._lags, self._proportions.current = None, self._balancer.proportions
 
     def _choose(self, load: Traffic) -> None:
         timings = typical(self.recent)
