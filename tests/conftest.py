@@ -18,6 +18,9 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
+#: These spend most of their time waiting for timeouts and slowed links.
+MOSTLY_IDLE = ("tests/slow/launcher/", "tests/slow/distributed/", "tests/slow/parallel/test_local_runs.py")
+
 
 def pytest_configure(config):
     """xdist's workers inherit the variable. Set it to nothing, and every process starts afresh."""
@@ -28,7 +31,12 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    idle = [item for item in items if item.nodeid.startswith(MOSTLY_IDLE)]
+    # With two workers, one takes all of those, so that the other keeps the cores busy meanwhile.
+    if getattr(config, "workerinput", {}).get("workercount") == 2 and len(idle) < len(items) / 4:
+        for item in idle:
+            item.add_marker(pytest.mark.xdist_group("mostly idle"))
     for item in items:
         if item.nodeid.startswith("tests/quick/"):
             item.add_marker(pytest.mark.versions)
