@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,6 +165,15 @@ def test_a_cpu_sends_no_more_for_each_step_on_a_roomy_link(steps, rank):
     own = stacks_of([TrainedWeight(torch.zeros(768, 768), False, False) for _ in range(24)])
     budget = Budget(own)
     assert budget.codec_for(own[0], budget.most_cpu_bits(steps), 128, 0).rank == rank
+
+
+def test_a_rounds_length_can_be_read_while_another_thread_notes_its_work():
+    costs = CodingTime()
+    with ThreadPoolExecutor(1) as thread:
+        noting = thread.submit(lambda: [costs.note_coding(stack, True, 0.7, True) for stack in range(300_000)])
+        while not noting.done():
+            assert costs.shortest_round >= 0
+    assert costs.shortest_round == pytest.approx(300_000)
 
 
 def test_merge_factors():

@@ -27,8 +27,10 @@ class CodingTime:
     @property
     def shortest_round(self) -> float:
         """Seconds, if coding is to stay within its part of the time."""
-        own = sum(seconds for seconds, in_a_thread in self._coding.values() if not in_a_thread)
-        other = sum(seconds for seconds, in_a_thread in self._coding.values() if in_a_thread)
+        # A copy, since the other thread adds to it.
+        pieces = list(self._coding.values())
+        own = sum(seconds for seconds, in_a_thread in pieces if not in_a_thread)
+        other = sum(seconds for seconds, in_a_thread in pieces if in_a_thread)
         # The other thread may share a core with the steps. So it takes more only where rounds would be long.
         for_other = max(other / _BACKGROUND_USE, min(other / _CODING_USE, _SHORT_ROUND_STEPS * self.step))
         return own / _CODING_USE + for_other + sum(self._adding.values())
