@@ -4,6 +4,7 @@ from potluck.parallel.balancing.forecast import ROUND_STEPS
 
 #: The part of the time that coding may take: in the script's thread, and in another.
 _CODING_USE, _BACKGROUND_USE = 0.025, 0.7
+#: Coding on a CPU moves to another thread only if it would stretch a round beyond this.
 _SHORT_ROUND_STEPS = ROUND_STEPS / 2
 #: A higher rank costs much to find, and gains little.
 MOST_RANK = 128
