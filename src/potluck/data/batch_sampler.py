@@ -1,10 +1,9 @@
 """Divides batches by index: rank 0 draws them as the plain loader would, and each rank gets a share."""
 
 import itertools
-import sys
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,8 +34,9 @@ class SamplerPass:
         lead: int,
         start: LoaderPosition,
         ahead: int = 0,
+        whole: bool = False,
     ) -> None:
-        """`ahead` is the most batches that any rank's workers read ahead."""
+        """`ahead` is the most batches that any rank's workers read ahead. `whole` leaves each draw uncut."""
         self._source = source
         self._comm = comm
         self._proportions = proportions
@@ -44,7 +44,8 @@ class SamplerPass:
         self._coming = deque([proportions.current] * (ahead + 1))
         self._lead = lead
         self._start = start
-        self._whole = False
+        self._whole = whole
+        self._looks_ahead = bool(lead or whole)
         self._same_order: bool | None = None
         self._draws: Iterator[Any] = iter(())
         self._waiting: deque[Any] = deque()
@@ -54,13 +55,12 @@ class SamplerPass:
         self._ended = False
         self._unspent: tuple[Any, Tensor] | None = None
 
-    def start(self, whole: bool) -> Iterator[Any]:
-        """This rank's indices for each batch; or, if `whole`, each draw uncut."""
+    def start(self) -> Iterator[Any]:
+        """This rank's indices for each batch."""
         if self._comm.rank == 0:
             # Not lazily: a sampler that shuffles in __iter__ must do so before the loader draws its seed.
             self._draws = iter(self._source)
-        self._whole = whole
-        return self._hand_out(whole) if self._lead or whole else self._pass_on()
+        return self._hand_out(self._whole) if self._looks_ahead else self._pass_on()
 
     def catch_up(self) -> bool:
         """Make the first draw, and skip what `start` has done. Says whether the order is the saved one."""
@@ -87,8 +87,12 @@ class SamplerPass:
                 self._draws = itertools.chain([batch[left:]], self._draws)
         return self._same_order
 
-    def next_share(self) -> Share:
-        """The share of the batch that the loader has just returned."""
+    @property
+    def next_share(self) -> Callable[[], Share]:
+        """A function that gives the share of the batch that the loader has just returned."""
+        return self._look_ahead if self._looks_ahead else self._shares.popleft
+
+    def _look_ahead(self) -> Share:
         self._taken += 1
         while not self._ended and self._drawn < self._taken + self._lead:
             self._draw()
@@ -106,7 +110,6 @@ class SamplerPass:
     def _pass_on(self) -> Iterator[Any]:
         """One rank, with no need to look ahead. This is most of what a step costs there, so it does little."""
         self.catch_up()
-        self._drawn = sys.maxsize
         for batch in self._draws:
             batch = batch if type(batch) is list else self._listed(batch)
             self._shares.append(Share((len(batch),), 0, False, batch))

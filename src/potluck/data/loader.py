@@ -1,7 +1,6 @@
 """The prepared loader: the user's DataLoader, yielding this rank's share of each batch, on the device."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -146,9 +145,11 @@ class PreparedLoader(LoaderProxy):
         if self._is_stream:
             return self._open_stream(start)
         self.diverge_from_main()
-        sampler_pass = SamplerPass(self._source, context.comm, context.proportions, self._lead, start, self._ahead)
+        sampler_pass = SamplerPass(
+            self._source, context.comm, context.proportions, self._lead, start, self._ahead, self._ready_made
+        )
         loop.abandon = sampler_pass.abandon
-        batches = self._with_shares(self._load(functools.partial(sampler_pass.start, self._ready_made)), sampler_pass)
+        batches = self._with_shares(self._load(sampler_pass.start), sampler_pass.next_share)
         if resumes and not sampler_pass.catch_up():
             context.notes.once(
                 "a loader's order is not the one in the checkpoint, so this epoch may repeat or miss samples. "
@@ -206,9 +207,9 @@ class PreparedLoader(LoaderProxy):
             inner.generator = generator
             self._has_seeded_workers = torch_compat.has_persistent_workers(inner)
 
-    def _with_shares(self, batches: Iterator[Any], sampler_pass: SamplerPass) -> _Batches:
+    def _with_shares(self, batches: Iterator[Any], next_share: Callable[[], Share]) -> _Batches:
         for batch in batches:
-            share = sampler_pass.next_share()
+            share = next_share()
             if self._ready_made:
                 batch, share.sizes = batch[0], tuple(batch[1])
             yield batch, share

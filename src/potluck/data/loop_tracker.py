@@ -55,10 +55,13 @@ class LoopTracker:
     def on_backward(self) -> LoaderPass | None:
         """Note a backward, and return the loop that its loss comes from."""
         self.backwards += 1
+        if not self.open:
+            return self._abandoned
         for loop in self.open:
             if loop.may_train:
                 loop.has_trained = loop.batch_is_spent = True
-        return self.latest()
+        # `latest` would give the same, at a cost that shows in a tiny model's step.
+        return loop if loop.may_train else self.latest()
 
     @property
     def has_gathered_gradient(self) -> bool:

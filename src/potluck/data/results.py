@@ -23,7 +23,7 @@ LeftOut = Callable[[], Container[int]]
 def weight_of(share: Share | None, count: Any) -> float:
     """How much this rank's mean counts towards the global one."""
     if count is None:
-        return 1.0 if share is None else float(share.size)
+        return 1.0 if share is None else float(share.sizes[share.rank])
     try:
         weight = float(count.detach() if isinstance(count, Tensor) else count)
     except (TypeError, ValueError, RuntimeError):

@@ -45,7 +45,7 @@ def test_every_sample_is_dealt_once_and_all_ranks_loop_equally_often(batches, pa
     for rank in range(len(parts)):
         group = Replay(rank, len(parts), messages)
         deal = SamplerPass(batches if rank == 0 else [], group, Proportions(parts), lead, LoaderPosition({}, []))
-        hands = [(indices, deal.next_share()) for indices in deal.start(whole=False)]
+        hands = [(indices, deal.next_share()) for indices in deal.start()]
         assert [share.is_last for _, share in hands] == [number == len(batches) - 1 for number in range(len(batches))]
         for whole, (indices, share) in zip(joined, hands, strict=True):
             assert len(indices) == max(share.size, 1)

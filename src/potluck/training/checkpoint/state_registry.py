@@ -46,7 +46,7 @@ class StateRegistry:
         self._first_rates: dict[str, list[float]] = {}
         self._hyperparameters: dict[str, dict[str, str]] = {}
         #: The optimizers that have stepped since the latest backward that any has, and those whose steps are seen.
-        self._updated: set[int] = set()
+        self._updated: tuple[Optimizer, ...] = ()
         self._hooked: list[Optimizer] = []
         #: By optimizer: how many of its groups have their loaded state. The others are yet to be added.
         self._groups_loaded: dict[str, int] = {}
@@ -72,7 +72,7 @@ class StateRegistry:
     def pending_optimizers(self) -> list[Optimizer]:
         """Those that have not stepped since the latest backward."""
         is_idle = not self.awaits_update and not self._updated
-        return [each for each in self._hooked if not is_idle and (self.awaits_update or id(each) not in self._updated)]
+        return [each for each in self._hooked if not is_idle and (self.awaits_update or each not in self._updated)]
 
     @property
     def lacks_scheduler(self) -> bool:
@@ -115,6 +115,7 @@ class StateRegistry:
     def forget(self) -> None:
         self._objects.clear()
         self._hooked.clear()
+        self._updated = ()
         self._bases.clear()
 
     def before_backward(self) -> None:
@@ -168,9 +169,9 @@ class StateRegistry:
 
     def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self.awaits_update:
-            self._updated.clear()
-        self._updated.add(id(optimizer))
-        self.awaits_update = False
+            self._updated, self.awaits_update = (optimizer,), False
+        elif optimizer not in self._updated:
+            self._updated += (optimizer,)
         self.updates += 1
 
     def _entry(self, name: str) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class ProgressBar(Callback):
         if not loop.has_trained or loop.share is None or loop is not (self._last or loop):
             return
         self._last = loop
-        self._samples += loop.share.total
+        self._samples += sum(loop.share.sizes)
         self._batches += 1
         if (now := time.monotonic()) >= self._due:
             self._marks.append((now, self._samples, self._batches))
