@@ -55,7 +55,7 @@ def _compare(homes: Homes, args: argparse.Namespace, script: list[object]) -> No
         values = []
         for seed in args.seeds:
             command, start = [*script, *args.rest, "--seed", seed], time.monotonic()
-            options = ["--precision", "auto"]
+            options = ["--precision", args.precision]
             if sync == "alone":
                 line = homes.alone(command, options)
             else:
@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--interface", default="lo")
     parser.add_argument("--sync", type=lambda text: text.split(","), default=["alone", "compressed", "local"])
     parser.add_argument("--seeds", type=lambda text: text.split(","), default=["0"])
+    parser.add_argument("--precision", default="auto", help="for accuracy and language")
     parser.add_argument("--shares")
     parser.add_argument("--steps", type=int)
     parser.add_argument("benchmark", choices=benchmarks)
