@@ -1,18 +1,22 @@
 """Local sync's arithmetic, in one process. test_local_runs.py has it between processes."""
 
 import math
+import queue
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from potluck.distributed.bulk import RateController
+from potluck.distributed.work import CommStats
 from potluck.parallel.balancing.probe import LinkSpeed
 from potluck.parallel.sync.local import merging, stacks
 from potluck.parallel.sync.local.budget import Budget
 from potluck.parallel.sync.local.codecs import Dense, LowRank, Sparse, Whole
 from potluck.parallel.sync.local.coding_time import CodingTime
+from potluck.parallel.sync.local.exchange import DeltaExchange
 from potluck.parallel.sync.local.merging import merge_factors
 from potluck.parallel.sync.local.schedule import Report, SyncSchedule
 from potluck.parallel.sync.local.stacks import TrainedWeight, stacks_of
@@ -165,6 +169,18 @@ def test_a_cpu_sends_no_more_for_each_step_on_a_roomy_link(steps, rank):
     own = stacks_of([TrainedWeight(torch.zeros(768, 768), False, False) for _ in range(24)])
     budget = Budget(own)
     assert budget.codec_for(own[0], budget.most_cpu_bits(steps), 128, 0).rank == rank
+
+
+@pytest.mark.parametrize("step", [0.5, 2.0])
+def test_a_member_keeps_to_that_whether_or_not_it_codes_in_a_thread(step):
+    exchange = DeltaExchange(SimpleNamespace(rank=1, size=2, stats=CommStats()), 1e8, [])
+    exchange.add(stacks_of([TrainedWeight(torch.zeros(768, 768), False, False) for _ in range(24)]))
+    exchange.coding.step, sent = step, queue.SimpleQueue()
+    assert exchange.coding.is_cheap_on_a_cpu == (step == 2.0)
+    exchange.channel.send = sent.put
+    exchange.send_next(8 * step)
+    change = merging.Change(*wire.decode(sent.get(timeout=60))[1])
+    assert (change.codec, change.settings[0]) == ("LowRank", 40)
 
 
 def test_a_rounds_length_can_be_read_while_another_thread_notes_its_work():
