@@ -75,6 +75,26 @@ def accumulation_by_hand(Run):
     assert_resumes(train, Run, (5, 8, 9, 12))
 
 
+def one_of_two_optimizers_accumulates_by_hand(Run):
+    """It counts by its schedule, since a plain counter would start anew."""
+
+    def train(run, tick):
+        model = mlp()
+        model, often, rarely, loader = run.prepare(model, sgd(model[0]), sgd(model[2]), batches(56, 8, shuffle=True))
+        schedule = run.prepare(torch.optim.lr_scheduler.ExponentialLR(often, 0.9))
+        for _ in run.epochs(2):
+            for batch in loader:
+                run.backward(squared_error(model, batch))
+                for optimizer in (often, rarely) if schedule.last_epoch % 3 == 2 else (often,):
+                    optimizer.step()
+                    optimizer.zero_grad()
+                schedule.step()
+                tick()
+        return run.state_dict(model)
+
+    assert_resumes(train, Run, (4, 5, 6, 9))
+
+
 def by_steps(Run):
     def train(run, tick, data):
         model = mlp()
