@@ -60,7 +60,7 @@ class SamplerPass:
         if self._comm.rank == 0:
             # Not lazily: a sampler that shuffles in __iter__ must do so before the loader draws its seed.
             self._draws = iter(self._source)
-        return self._hand_out(self._whole) if self._looks_ahead else self._pass_on()
+        return self._hand_out() if self._looks_ahead else self._pass_on()
 
     def catch_up(self) -> bool:
         """Make the first draw, and skip what `start` has done. Says whether the order is the saved one."""
@@ -116,7 +116,7 @@ class SamplerPass:
             yield batch
         self._unspent = None
 
-    def _hand_out(self, whole: bool) -> Iterator[Any]:
+    def _hand_out(self) -> Iterator[Any]:
         while True:
             if not self._waiting and not self._ended:
                 self._draw()
@@ -125,9 +125,9 @@ class SamplerPass:
                 return
             batch = self._waiting.popleft()
             proportions = self._coming.popleft() if self._comm.size > 1 else (1.0,)
-            sizes = () if whole else cut(len(batch), proportions)
+            sizes = () if self._whole else cut(len(batch), proportions)
             self._shares.append(Share(sizes, self._comm.data_parallel_rank, False, batch))
-            if whole or self._comm.size == 1:
+            if self._whole or self._comm.size == 1:
                 yield batch
             else:
                 yield batch[span(sizes, self._comm.data_parallel_rank)]

@@ -23,6 +23,7 @@ LeftOut = Callable[[], Container[int]]
 def weight_of(share: Share | None, count: Any) -> float:
     """How much this rank's mean counts towards the global one."""
     if count is None:
+        # Not `share.size`, whose call shows in a tiny model's step.
         return 1.0 if share is None else float(share.sizes[share.rank])
     try:
         weight = float(count.detach() if isinstance(count, Tensor) else count)

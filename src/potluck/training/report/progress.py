@@ -51,6 +51,7 @@ class ProgressBar(Callback):
         if not loop.has_trained or loop.share is None or loop is not (self._last or loop):
             return
         self._last = loop
+        # Not `share.total`, whose call shows in a tiny model's step.
         self._samples += sum(loop.share.sizes)
         self._batches += 1
         if (now := time.monotonic()) >= self._due:
