@@ -117,9 +117,14 @@ def encode(rows: list[tuple[str, str]], tokenizer: Any, numbers: dict[str, int],
 
 def make_optimizer(model: Any, lr: float) -> torch.optim.Optimizer:
     """The head starts from nothing, so it learns faster than the pretrained body."""
-    body = set(model.base_model.parameters())
-    head = [parameter for parameter in model.parameters() if parameter not in body]
-    groups = [{"params": list(model.base_model.parameters())}, {"params": head, "lr": max(lr, HEAD_LR)}]
+    body, slow = set(model.base_model.parameters()), set()
+    if model.config.model_type == "albert":
+        # With these at the full rate, ALBERT often collapses as the warm-up ends, and gives every text one output.
+        slow = {parameter for name, parameter in model.named_parameters() if ".query." in name or ".key." in name}
+        body -= {*slow, *model.albert.pooler.parameters()}
+    head = set(model.parameters()) - body - slow
+    rates = (body, lr), (head, max(lr, HEAD_LR)), (slow, 0.3 * lr)
+    groups = [{"params": [p for p in model.parameters() if p in part], "lr": rate} for part, rate in rates if part]
     # A short memory for the second moment damps the loss spikes that ALBERT is prone to.
     return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=1e-6, fused=True)
 

@@ -131,6 +131,24 @@ def test_the_ready_mask_changes_no_result(kind):
     torch.testing.assert_close(model(**ready).logits, model(**batch).logits, atol=1e-7, rtol=0)
 
 
+@pytest.mark.parametrize(("kind", "attention", "pooler"), [("albert", 3e-5, 1e-3), ("bert", 1e-4, 1e-4)])
+def test_only_albert_has_slow_queries_and_keys_and_a_fast_pooler(kind, attention, pooler):
+    import finetune_text
+
+    config = transformers.AutoConfig.for_model(kind, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.AutoModelForSequenceClassification.from_config(config).double()
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    optimizer = finetune_text.make_optimizer(model, 1e-4)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    # Adam's first step moves each value by its learning rate.
+    rates = {"query": attention, "key": attention, "pooler": pooler, "classifier": 1e-3}
+    for name, parameter in model.named_parameters():
+        rate = next((rates[part] for part in name.split(".") if part in rates), 1e-4)
+        assert (before[name] - parameter).mean().item() == pytest.approx(rate, rel=0.02), name
+
+
 @pytest.mark.preloads("transformers")
 def test_qlora_on_chats_resumes_on_two_devices(shell):
     divided_loops.write_base()
